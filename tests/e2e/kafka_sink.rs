@@ -3,11 +3,11 @@
 mod doubts;
 mod losses;
 mod managed;
+mod sign_in;
 mod takeover;
-mod tap;
 
-use tap::{DESCRIBE_CONFIGS, Tap};
 use testbed::machine::unique;
+use testbed::tap::{DESCRIBE_CONFIGS, Tap};
 use testbed::{Certificates, Kafka, MySql, Pipeline, Reader, Tailrace, kafka};
 
 use crate::folding::wait_for_state;

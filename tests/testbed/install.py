@@ -14,6 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 KAFKA = "4.3.1"
+KAFKA_3 = "3.9.1"
 DEBEZIUM = "3.7.1.Final"
 ICEBERG = "1.12.0"
 HADOOP = "3.5.0"
@@ -54,9 +55,9 @@ def maven(folder: Path, *artifacts: str) -> None:
     subprocess.run([mvn, "--batch-mode", "--quiet", *goal], cwd=folder, env=env, check=True)
 
 
-def kafka(folder: Path) -> None:
+def kafka(folder: Path, version: str = KAFKA) -> None:
     names = ("kafka_2.13", "connect-runtime", "connect-json", "kafka-tools")
-    maven(folder, *(f"org.apache.kafka:{name}:{KAFKA}" for name in names), SLF4J)
+    maven(folder, *(f"org.apache.kafka:{name}:{version}" for name in names), SLF4J)
 
 
 def connect_plugin(folder: Path, *artifacts: str) -> None:
@@ -128,6 +129,7 @@ RECIPES: dict[str, Callable[[Path], None]] = {
     "mysql-8.4": lambda folder: conda(folder, "mysql-server=8.4", "mysql-client=8.4"),
     "mysql-9": lambda folder: conda(folder, "mysql-server=9.6"),
     "kafka": kafka,
+    "kafka-3": lambda folder: kafka(folder, KAFKA_3),
     "debezium": lambda folder: connect_plugin(folder, f"io.debezium:debezium-connector-mysql:{DEBEZIUM}"),
     "debezium-mariadb": lambda folder: connect_plugin(folder, f"io.debezium:debezium-connector-mariadb:{DEBEZIUM}"),
     "iceberg-java": iceberg_java,

@@ -23,6 +23,7 @@ pub mod process;
 pub mod proxy;
 pub mod reader;
 pub mod tailrace;
+pub mod tap;
 pub mod wait;
 pub mod zookeeper;
 

@@ -11,6 +11,7 @@ use serde::Deserialize;
 use tailrace_settings::{Secret, Template};
 
 use crate::IamConfig;
+use crate::producer_client::addresses;
 
 /// A setting holds a credential if its name contains one of these words.
 const CREDENTIAL_WORDS: [&str; 5] = ["password", "secret", "passphrase", "key.pem", "oauthbearer.config"];
@@ -85,9 +86,7 @@ pub struct ConnectionConfig {
 impl ConnectionConfig {
     pub fn validate(&self) -> Result<(), String> {
         let section = self.section;
-        if self.brokers.trim().is_empty() {
-            return Err(format!("{section}.brokers is empty; give \"host:port,host:port\""));
-        }
+        addresses(&self.brokers).map_err(|cause| format!("{section}.brokers {cause}; give \"host:port,host:port\""))?;
         if let Some(iam) = &self.msk_iam {
             iam.validate().map_err(|cause| format!("{section}.{cause}"))?;
         }

@@ -1,10 +1,5 @@
-//! This module signs in to Amazon MSK with IAM.
-//!
-//! librdkafka asks for tokens through an event that some of its clients never get to serve. So each client is handed
-//! the current token whenever it is used, and presents that at its next connect or re-authentication.
-#![allow(unsafe_code)]
+//! This module makes the tokens that sign in to Amazon MSK with IAM.
 
-use std::ffi::CString;
 use std::time::{Duration, Instant};
 
 use aws_config::environment::EnvironmentVariableCredentialsProvider;
@@ -14,16 +9,13 @@ use aws_config::provider_config::ProviderConfig;
 use aws_config::web_identity_token::{StaticConfiguration, WebIdentityTokenCredentialsProvider};
 use aws_types::region::Region;
 use aws_types::sdk_config::SharedCredentialsProvider;
-use parking_lot::Mutex;
-use rdkafka::bindings as sys;
-use rdkafka::client::Client;
-use rdkafka::error::RDKafkaErrorCode as Code;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use tailrace_change::{Error, ErrorKind, Result};
-use tokio::runtime::Handle;
+use tailrace_producer::BearerToken;
 
-use crate::{KafkaContext, REQUEST_TIMEOUT};
+use crate::REQUEST_TIMEOUT;
+use crate::tokens::Token;
 
 /// MSK refuses a re-authentication under another principal, and the session's name is part of that.
 const SESSION_NAME: &str = "tailrace";
@@ -62,50 +54,12 @@ impl IamConfig {
         }
         Ok(())
     }
-}
 
-struct Token {
-    text: CString,
-    expires_unix_millis: i64,
-    made: Instant,
-}
-
-pub struct Iam {
-    config: IamConfig,
-    runtime: Handle,
-    token: Mutex<Option<Token>>,
-}
-
-impl Iam {
-    pub fn new(config: IamConfig) -> Self {
-        Self {
-            config,
-            runtime: Handle::current(),
-            token: Mutex::default(),
-        }
-    }
-
-    /// This method gives the client a fresh token. The call is cheap unless the client's token is due.
-    pub fn authorize(&self, client: &Client<KafkaContext>) -> Result<()> {
-        let is_fresh = |made: &Instant| made.elapsed() < self.config.token_refresh;
-        if client.context().token_made.lock().is_some_and(|made| is_fresh(&made)) {
-            return Ok(());
-        }
-        tokio::task::block_in_place(|| {
-            let mut cached = self.token.lock();
-            let token = match cached.take().filter(|token| is_fresh(&token.made)) {
-                Some(token) => token,
-                None => self.runtime.block_on(self.sign())?,
-            };
-            set_token(client, cached.insert(token))
-        })
-    }
-
-    async fn sign(&self) -> Result<Token> {
-        let region = Region::new(self.config.region.clone());
+    pub(crate) async fn token(&self) -> Result<Token> {
+        let region = Region::new(self.region.clone());
         let signing = async {
             match (
-                self.config.role_arn.clone(),
+                self.role_arn.clone(),
                 unnamed_web_identity(|name| std::env::var(name).ok()),
             ) {
                 (Some(role), _) => {
@@ -121,9 +75,12 @@ impl Iam {
         let signed = tokio::time::timeout(REQUEST_TIMEOUT, signing).await.map_err(no_token)?;
         let (text, expires_unix_millis) = signed.map_err(no_token)?;
         Ok(Token {
-            text: CString::new(text).map_err(no_token)?,
+            bearer: BearerToken {
+                text,
+                extensions: Vec::new(),
+            },
             expires_unix_millis,
-            made: Instant::now(),
+            stale_at: Instant::now() + self.token_refresh,
         })
     }
 }
@@ -152,33 +109,6 @@ fn usual_chain_with(identity: StaticConfiguration, region: Region) -> SharedCred
         .build();
     let chain = CredentialsProviderChain::first_try("Environment", EnvironmentVariableCredentialsProvider::new());
     SharedCredentialsProvider::new(chain.or_else("Profile", profile).or_else("WebIdentityToken", web))
-}
-
-fn set_token(client: &Client<KafkaContext>, token: &Token) -> Result<()> {
-    let mut message = [0; 256];
-    // SAFETY: the client is alive, both strings end in NUL and are copied, and `message` has the length given.
-    let code = Code::from(unsafe {
-        sys::rd_kafka_oauthbearer_set_token(
-            client.native_ptr(),
-            token.text.as_ptr(),
-            token.expires_unix_millis,
-            c"tailrace".as_ptr(),
-            std::ptr::null_mut(),
-            0,
-            message.as_mut_ptr(),
-            message.len(),
-        )
-    });
-    if code != Code::NoError {
-        let fix = "Leave security.protocol and sasl.mechanism out of its client settings.";
-        return Err(Error::new(
-            ErrorKind::Config,
-            format!("msk_iam: the client takes no token: {code}"),
-            fix,
-        ));
-    }
-    *client.context().token_made.lock() = Some(token.made);
-    Ok(())
 }
 
 fn no_token(cause: impl std::fmt::Display) -> Error {

@@ -1,11 +1,17 @@
-//! The Kafka source and the Kafka sink create their librdkafka clients here.
+//! The Kafka source and the Kafka sink create their clients here: librdkafka's to read and to administer, and the
+//! producer's to write.
 
 mod config;
 mod connection;
 mod context;
-mod describe;
+mod explain;
 mod iam;
+mod oauth;
 mod polling;
+mod producer_client;
+mod revealed;
+mod tls;
+mod tokens;
 
 use std::time::Duration;
 
@@ -13,10 +19,10 @@ use tailrace_change::{Error, ErrorKind, Result};
 
 pub use crate::config::{ClientSettings, ConnectionConfig};
 pub use crate::connection::Connection;
-pub use crate::context::{KafkaContext, send_and_wait};
-pub use crate::describe::{DescribeRequest, Descriptions, TopicDescription, describe_topics};
+pub use crate::context::KafkaContext;
 pub use crate::iam::IamConfig;
 pub use crate::polling::Polling;
+pub use crate::producer_client::ProducerClient;
 
 /// A request may take this long. The task then reports that Kafka is unavailable, and tries again.
 pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);

@@ -2,9 +2,9 @@
 
 use testbed::{Kafka, MySql, Pipeline, Tailrace, wait};
 
-use super::tap::{CREATE_TOPICS, Tap};
 use crate::folding::{states, wait_for_state};
 use crate::scene::{briefs, small_table};
+use testbed::tap::{CREATE_TOPICS, Tap};
 
 #[track_caller]
 fn comes_to_hold(pipeline: &Pipeline, table: &str, expected: &[&str]) {

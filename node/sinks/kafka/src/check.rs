@@ -10,7 +10,7 @@ use tailrace_connector::{Finding, Format};
 
 use crate::KafkaConfig;
 use crate::checkpoints::Checkpoints;
-use crate::client::{Clients, blocking};
+use crate::client::Clients;
 use crate::creation::Content;
 use crate::producer::Producer;
 use crate::topic_error::TopicError;
@@ -29,9 +29,7 @@ pub async fn check(
 ) -> Vec<Finding> {
     let clients = Clients::new(pipeline, config);
     let topics = Topics::new(clients.clone());
-    let for_producer = clients.clone();
-    let largest_batch = topics.smallest_limit();
-    let producer = blocking(move || Producer::start(&for_producer, "check", largest_batch).map(drop));
+    let producer = Producer::start(&clients, "check");
     let (producer, checkpoints) = tokio::join!(producer, check_checkpoints(&clients, &topics));
     if let Err(error) = producer {
         return vec![Finding::fail("sink", error)];
@@ -53,6 +51,8 @@ pub async fn check(
     )];
     findings.extend(checkpoints.unwrap_or_else(|error| vec![Finding::fail("sink", error)]));
     findings.push(creating);
+    let unused = clients.config.client.unused_warning("sink");
+    findings.extend(unused.map(|warning| Finding::warn("sink", warning.cause, warning.fix)));
     let resolver = TopicResolver::new(clients, topics.clone(), format);
     for (table, key_strategy) in key_strategies {
         if let Some(route) = &key_strategy.route {

@@ -63,12 +63,9 @@ impl Checkpoints {
     ) -> Result<StoredCheckpoints> {
         let topic = self.clients.checkpoint_topic.clone();
         let prefix = self.clients.checkpoint_key("");
-        let key = self
-            .clients
-            .checkpoint_key(&announcement.map(Announcement::key).unwrap_or_default());
-        let value = announcement.map(|announcement| serde_json::json!(announcement).to_string());
+        let barrier = self.write_barrier(announcement).await?;
         let found = self.reader.with(move |reader| {
-            let Range { start, mut end } = reader.decided_before_barrier(&topic, &key, value.as_deref())?;
+            let Range { start, mut end } = reader.decided_before(&topic, barrier)?;
             let mut found = StoredCheckpoints {
                 end,
                 ..StoredCheckpoints::default()
@@ -88,6 +85,23 @@ impl Checkpoints {
             Ok(found)
         });
         Ok(found.await?)
+    }
+
+    /// This method writes a record, and returns its offset. A broker that has lost the lead without knowing it would tell
+    /// an old end of the topic, but cannot have a write acknowledged.
+    async fn write_barrier(&self, announcement: Option<&Announcement>) -> Result<i64> {
+        let topic = &self.clients.checkpoint_topic;
+        let key = self
+            .clients
+            .checkpoint_key(&announcement.map(Announcement::key).unwrap_or_default());
+        let value = announcement.map(|announcement| serde_json::json!(announcement).to_string());
+        let record = (Some(key.as_bytes()), value.as_deref().map(str::as_bytes), &[][..]);
+        let producer = self.clients.producer_client().await?;
+        let written = producer.client.send_one(topic, 0, record).await;
+        written.map_err(|error| {
+            self.clients
+                .explain_producer(&format!("write to topic {topic}"), &error)
+        })
     }
 
     /// This method fetches from the topic without waiting for anyone's open transaction.

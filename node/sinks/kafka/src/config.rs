@@ -35,7 +35,7 @@ pub struct NewTopics {
 }
 
 fn default_commit_interval() -> Duration {
-    Duration::from_millis(50)
+    Duration::from_millis(25)
 }
 
 impl KafkaConfig {

@@ -1,6 +1,6 @@
 //! This crate writes records and checkpoints to Kafka in one transaction.
 //!
-//! A pipeline's tasks on one node share one transactional producer, driven by one thread ([`transactions`]). A batch
+//! A pipeline's tasks on one node share one transactional producer, driven by one tokio task ([`transactions`]). A batch
 //! and the checkpoint after it always join the same transaction, so whichever way a transaction ends, the last
 //! committed checkpoint describes exactly the committed records. After any failure the producer is destroyed and all
 //! its tasks start again from what [`checkpoints`] reads; nothing is ever resumed from memory. [`producer_manager`]
@@ -9,14 +9,15 @@
 
 mod check;
 mod checkpoints;
+mod chunk;
 mod client;
 mod client_cache;
-mod commit_backoff;
+mod commit_loop;
+mod commit_pacing;
 mod config;
 mod connector;
 mod creation;
 mod earlier_records;
-mod flow_control;
 mod layout;
 mod losses;
 mod oversized;
@@ -27,6 +28,7 @@ mod reader;
 mod shared_reader;
 mod sink;
 mod takeover;
+mod topic;
 mod topic_error;
 mod topic_monitor;
 mod topic_resolver;

@@ -7,10 +7,10 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use rdkafka::error::RDKafkaErrorCode as Code;
 use tailrace_change::{Result, State, TableName, TableStatus};
 use tailrace_connector::Format;
 use tailrace_kafka::Polling;
+use tailrace_producer::ResponseError;
 
 use crate::creation::Existence;
 use crate::topic_monitor::{WatchedTopics, is_replaced};
@@ -108,9 +108,11 @@ impl LossDetector {
         let polling = Polling::start();
         while !undecided.is_empty() {
             let mut missing = Vec::new();
-            for (name, described) in self.topics.describe_all(undecided.drain().collect()).await? {
+            let asked = std::mem::take(&mut undecided);
+            let asked = Vec::from_iter(asked.iter().map(String::as_str));
+            for (name, described) in self.topics.clients.describe_topics(&asked).await? {
                 match described {
-                    Err(Code::UnknownTopicOrPartition) => missing.push(name),
+                    Err(ResponseError::UnknownTopicOrPartition) => missing.push(name),
                     other => {
                         let id = other.ok().and_then(|topic| topic.id);
                         statuses.insert(name, TopicStatus::Exists(id));

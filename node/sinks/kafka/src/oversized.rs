@@ -6,7 +6,7 @@ use serde::Serialize;
 use tailrace_change::{Error, ErrorKind, Result, TableName, TableStates};
 use tailrace_connector::format::{Record, RecordEncoder, Records, Route};
 
-use crate::topics::Topic;
+use crate::topic::Topic;
 
 /// A record in a batch of its own takes this much framing, which counts towards a topic's limit.
 const RECORD_OVERHEAD: usize = 128;

@@ -23,7 +23,7 @@ use tailrace_connector::{CoordinatorClient, FencingToken, Safeguard};
 use tokio::sync::{Semaphore, SemaphorePermit, oneshot};
 
 use crate::checkpoints::{Checkpoints, StoredCheckpoints};
-use crate::client::{Clients, blocking};
+use crate::client::Clients;
 use crate::layout::KeyLayout;
 use crate::producer::Producer;
 use crate::takeover::{Announcement, Takeover, WriterHeader};
@@ -38,7 +38,7 @@ pub struct Admitted {
     pub stored_layout: Option<KeyLayout>,
     pub used_topics: TopicList,
     pub writer_header: WriterHeader,
-    /// These warnings concern the checkpoint topic.
+    /// These warnings concern the checkpoint topic and the client's settings.
     pub warnings: Vec<Error>,
 }
 
@@ -50,6 +50,11 @@ const MOST_JITTER: Duration = Duration::from_millis(500);
 static PASS_PERMITS: Mutex<BTreeMap<String, Arc<Semaphore>>> = Mutex::new(BTreeMap::new());
 
 type Decisions = HashMap<(String, u64), Result<Announcement>>;
+
+enum OwnProducer {
+    Running(Transactions),
+    New(Box<Producer>),
+}
 
 pub struct ProducerManager {
     permits: Arc<Semaphore>,
@@ -129,12 +134,8 @@ impl ProducerManager {
     }
 
     async fn fence_writers(&self, writers: &[String]) -> Result<()> {
-        for some in writers.chunks(8) {
-            // Closing a client takes a while, and nothing waits for that.
-            let fenced = try_join_all(some.iter().map(|writer| self.start_producer(writer))).await?;
-            tokio::task::spawn_blocking(move || drop(fenced));
-        }
-        Ok(())
+        let fencing = writers.iter().map(|writer| Producer::start(&self.clients, writer));
+        try_join_all(fencing).await.map(drop)
     }
 
     async fn serve_waiting(self: Arc<Self>) {
@@ -161,12 +162,21 @@ impl ProducerManager {
     /// This method returns an outcome for each token.
     async fn pass(&self, tokens: &[FencingToken]) -> Result<Vec<Result<Admitted>>> {
         // Steps 1 and 2 touch different ids, so they may overlap; both are over before step 3.
-        let (fenced, transactions, topic) =
-            tokio::join!(self.fence(), self.transactions(), self.topics.for_checkpoints());
-        let transactions = transactions?;
+        let (fenced, producer, topic) = tokio::join!(self.fence(), self.producer(), self.topics.for_checkpoints());
+        let producer = producer?;
         fenced?;
         let topic = topic?;
-        let warnings = topic.checkpoint_warnings()?;
+        let mut warnings = topic.checkpoint_warnings()?;
+        warnings.extend(self.clients.config.client.unused_warning("sink"));
+        let transactions = match producer {
+            OwnProducer::Running(transactions) => transactions,
+            OwnProducer::New(producer) => {
+                let started =
+                    Transactions::start(*producer, topic.clone(), self.coordinator.clone(), self.topics.clone());
+                let started = started.await?;
+                self.current.lock().insert(started).clone()
+            }
+        };
         transactions.watched.add(&topic.name, &topic.id);
 
         let is_owned = self.coordinator.confirm(tokens).await?;
@@ -237,30 +247,14 @@ impl ProducerManager {
         ))
     }
 
-    async fn transactions(&self) -> Result<Transactions> {
+    async fn producer(&self) -> Result<OwnProducer> {
         // A task that restarts may have batches in the open transaction.
         self.drain().await;
         if let Some(current) = self.current.lock().clone().filter(|current| !current.has_failed()) {
-            return Ok(current);
+            return Ok(OwnProducer::Running(current));
         }
-        let producer = self.start_producer(self.coordinator.writer()).await?;
-        let (cluster_id, producer) = blocking(move || Ok((producer.cluster_id()?, producer))).await?;
-        let interval = self.clients.config.commit_interval;
-        let started = Transactions::start(
-            producer,
-            cluster_id,
-            interval,
-            self.coordinator.clone(),
-            self.topics.clone(),
-        )?;
-        Ok(self.current.lock().insert(started).clone())
-    }
-
-    async fn start_producer(&self, writer: &str) -> Result<Producer> {
-        let clients = self.clients.clone();
-        let writer = writer.to_owned();
-        let largest_batch = self.topics.smallest_limit();
-        blocking(move || Producer::start(&clients, &writer, largest_batch)).await
+        let producer = Producer::start(&self.clients, self.coordinator.writer()).await?;
+        Ok(OwnProducer::New(producer.into()))
     }
 }
 

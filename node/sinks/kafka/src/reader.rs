@@ -1,5 +1,6 @@
 //! This module reads what is committed in a topic, up to a known end.
 
+use std::cell::OnceCell;
 use std::collections::BTreeMap;
 use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
@@ -8,7 +9,6 @@ use std::time::{Duration, Instant};
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
 use rdkafka::message::{BorrowedMessage, Headers};
-use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use rdkafka::{Message, Offset, TopicPartitionList};
 use tailrace_change::{Error, ErrorKind, Result};
 use tailrace_connector::Safeguard;
@@ -39,7 +39,7 @@ pub struct Reader {
     committed: BaseConsumer<KafkaContext>,
     /// This client sees a topic's true end. Anyone's open transaction holds back the end that a `read_committed` client
     /// sees.
-    uncommitted: BaseProducer<KafkaContext>,
+    uncommitted: OnceCell<BaseConsumer<KafkaContext>>,
 }
 
 impl Reader {
@@ -62,49 +62,40 @@ impl Reader {
             // An answer takes about ten times its size once it is inflated and queued.
             ("max.partition.fetch.bytes", "262144"),
         ])?;
-        let uncommitted = clients.create(&[("isolation.level", "read_uncommitted"), ("linger.ms", "0")])?;
         Ok(Self {
             clients: clients.clone(),
             committed,
-            uncommitted,
+            uncommitted: OnceCell::new(),
         })
     }
 
     fn authorize(&self) -> Result<()> {
-        self.clients
-            .authorize(self.committed.client())
-            .and(self.clients.authorize(self.uncommitted.client()))
+        self.clients.authorize(self.committed.client())
     }
 
-    /// This method writes a record to a topic's first partition, and gives the offsets before it once they are decided.
-    ///
-    /// A broker that has lost the lead without knowing it would tell an old end, but cannot have a write acknowledged.
-    pub fn decided_before_barrier(&self, topic: &str, key: &str, payload: Option<&str>) -> Result<Range<i64>> {
+    /// This method returns the offsets before a record of a topic's first partition, once they are decided.
+    pub fn decided_before(&self, topic: &str, offset: i64) -> Result<Range<i64>> {
         self.authorize()?;
-        let context = self.uncommitted.context();
-        let explain = |error| {
-            self.clients
-                .explain(&format!("write to topic {topic}"), &error, context)
-        };
-        let barrier = BaseRecord {
-            payload,
-            ..BaseRecord::to(topic).partition(0).key(key)
-        };
-        let end = tailrace_kafka::send_and_wait(&self.uncommitted, barrier).map_err(explain)?;
-        Ok(self.wait_until_decided(topic, 0, end + 1)?..end)
+        Ok(self.wait_until_decided(topic, 0, offset + 1)?..offset)
     }
 
     /// This method returns a partition's offsets as they are now, once every transaction among them has ended.
     fn decided(&self, topic: &str, partition: i32) -> Result<Range<i64>, TopicError> {
         self.authorize()?;
-        self.uncommitted.poll(Duration::ZERO);
-        let written = with_retries(|| {
-            self.uncommitted
-                .client()
-                .fetch_watermarks(topic, partition, REQUEST_TIMEOUT)
-        });
+        let uncommitted = self.uncommitted()?;
+        self.clients.authorize(uncommitted.client())?;
+        uncommitted.poll(Duration::ZERO);
+        let written = with_retries(|| uncommitted.fetch_watermarks(topic, partition, REQUEST_TIMEOUT));
         let (_, end) = written.map_err(|error| self.explain(topic, &error))?;
         Ok(self.wait_until_decided(topic, partition, end)?..end)
+    }
+
+    fn uncommitted(&self) -> Result<&BaseConsumer<KafkaContext>> {
+        if let Some(client) = self.uncommitted.get() {
+            return Ok(client);
+        }
+        let client = self.clients.create(&[("isolation.level", "read_uncommitted")])?;
+        Ok(self.uncommitted.get_or_init(|| client))
     }
 
     /// This method returns the partition's first offset.

@@ -2,23 +2,18 @@
 //!
 //! The monitor only raises a suspicion, by ending the producer. Its tasks then start again, and find out in
 //! [`crate::losses`].
-#![allow(unsafe_code)]
 
 use std::collections::{HashMap, HashSet};
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::Mutex;
-use rdkafka::client::Client;
-use rdkafka::error::RDKafkaErrorCode as Code;
 use tailrace_change::{Error, ErrorKind, Result};
-use tailrace_kafka::{DescribeRequest, Descriptions, KafkaContext};
+use tailrace_producer::{ByTopic, Client, ResponseError, TopicDescription};
 
 const INTERVAL: Duration = Duration::from_secs(5);
 /// This time is added to the interval for each topic, so that a pipeline of thousands costs the brokers no more.
 const TIME_FOR_EACH: Duration = Duration::from_millis(5);
 const RECHECK_DELAY: Duration = Duration::from_secs(1);
-const POLL: Duration = Duration::from_millis(100);
 
 /// Where either id is not known, nothing can be said.
 pub fn is_replaced(known: &Option<String>, found: &Option<String>) -> bool {
@@ -64,86 +59,49 @@ impl WatchedTopics {
         names.extend(self.ids.lock().keys().cloned());
         names
     }
-}
 
-pub struct TopicMonitor {
-    pub watched: Arc<WatchedTopics>,
-    request: Option<DescribeRequest>,
-    due: Instant,
-    /// The last answer did not know these topics.
-    missing: HashSet<String>,
-}
-
-impl TopicMonitor {
-    pub fn new() -> Self {
-        Self {
-            watched: Arc::default(),
-            request: None,
-            due: Instant::now() + INTERVAL,
-            missing: HashSet::new(),
-        }
-    }
-
-    pub fn time_to_next_step(&self) -> Duration {
-        self.due.saturating_duration_since(Instant::now())
-    }
-
-    /// This method sends the next request, or reads the answer to the last one. It never waits.
-    ///
-    /// # Safety
-    ///
-    /// The monitor must be dropped before the client.
-    pub unsafe fn step(&mut self, client: &Client<KafkaContext>) -> Result<()> {
-        let now = Instant::now();
-        if now < self.due {
-            return Ok(());
-        }
-        self.due = now + POLL;
-        let Some(request) = &self.request else {
-            let watched = self.watched.names();
-            // SAFETY: the caller drops the monitor, and so the request, before the client.
-            self.request = unsafe { DescribeRequest::start(client, watched.iter().map(String::as_str)) }.ok();
-            return Ok(());
-        };
-        let Some(answer) = request.answer(Duration::ZERO) else {
-            return Ok(());
-        };
-        self.request = None;
-        // If the brokers are away, the next commit shows it.
-        let answer = answer.unwrap_or_default();
-        self.check_answer(&answer)?;
-        let pause = if self.missing.is_empty() {
-            INTERVAL + TIME_FOR_EACH * answer.len() as u32
-        } else {
-            RECHECK_DELAY
-        };
-        self.due = now + pause;
-        Ok(())
-    }
-
-    fn check_answer(&mut self, answer: &Descriptions) -> Result<()> {
-        let was_missing = std::mem::take(&mut self.missing);
-        for (name, described) in answer {
-            match described {
-                Ok(_) if self.watched.is_awaited(name) => {
-                    let cause = format!("topic {name} is there again");
+    /// This method returns the topics that the answer does not know. One that was missing before too counts as lost.
+    fn check(&self, answer: ByTopic<TopicDescription>, was_missing: &HashSet<String>) -> Result<HashSet<String>> {
+        let mut missing = HashSet::new();
+        for (name, found) in answer {
+            match found.map(|topic| topic.id) {
+                Ok(_) if self.is_awaited(&name) => {
                     return Err(Error::new(
                         ErrorKind::Interrupted,
-                        cause,
+                        format!("topic {name} is there again"),
                         "The task starts again, and finds out whether it is the same.",
                     ));
                 }
-                Err(_) if self.watched.is_awaited(name) => {}
-                Ok(topic) if is_replaced(&self.watched.id_of(name).flatten(), &topic.id) => {
-                    return Err(lost_topic(name));
+                Err(_) if self.is_awaited(&name) => {}
+                Ok(id) if is_replaced(&self.id_of(&name).flatten(), &id) => return Err(lost_topic(&name)),
+                Err(ResponseError::UnknownTopicOrPartition) if was_missing.contains(&name) => {
+                    return Err(lost_topic(&name));
                 }
-                Err(Code::UnknownTopicOrPartition) if was_missing.contains(name) => return Err(lost_topic(name)),
-                Err(Code::UnknownTopicOrPartition) => {
-                    self.missing.insert(name.clone());
-                }
+                Err(ResponseError::UnknownTopicOrPartition) => drop(missing.insert(name)),
                 _ => {}
             }
         }
-        Ok(())
+        Ok(missing)
+    }
+}
+
+/// This function returns once a topic that the tasks rely on seems to be lost.
+pub async fn watch_topics(watched: &WatchedTopics, client: &Client) -> Error {
+    let mut missing = HashSet::new();
+    let mut pause = INTERVAL;
+    loop {
+        tokio::time::sleep(pause).await;
+        let names = watched.names();
+        // If the brokers are away, the next commit shows it.
+        let answer = client.describe(&Vec::from_iter(names.iter().map(String::as_str))).await;
+        missing = match watched.check(answer.unwrap_or_default(), &missing) {
+            Ok(missing) => missing,
+            Err(error) => return error,
+        };
+        pause = if missing.is_empty() {
+            INTERVAL + TIME_FOR_EACH * names.len() as u32
+        } else {
+            RECHECK_DELAY
+        };
     }
 }

@@ -17,8 +17,9 @@ use crate::client::Clients;
 use crate::creation::Content;
 use crate::reader::{End, Purpose, Reader, stored};
 use crate::shared_reader::SharedReader;
+use crate::topic::Topic;
 use crate::topic_error::TopicError;
-use crate::topics::{Topic, Topics};
+use crate::topics::Topics;
 
 /// This many records at each end of a partition are sampled, to see whose they are.
 const SAMPLE: i64 = 1000;

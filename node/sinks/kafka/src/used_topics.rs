@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 use tailrace_change::{Result, TableName};
 
+use crate::topic::Topic;
 use crate::topic_monitor::{is_replaced, lost_topic};
-use crate::topics::Topic;
 
 /// On a checkpoint, this header counts the shard's pages.
 pub const PAGES_HEADER: &str = "__tailrace.topic-pages";
@@ -95,6 +95,10 @@ impl UsedTopics {
 
     pub fn has(&self, table: &TableName) -> bool {
         self.index.contains_key(table)
+    }
+
+    pub fn topics(&self) -> impl Iterator<Item = &str> {
+        self.list.iter().map(|used| used.topic.as_str())
     }
 
     pub fn tables(&self) -> Vec<TableName> {

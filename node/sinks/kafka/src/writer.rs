@@ -10,17 +10,20 @@ use tailrace_connector::Format;
 use tailrace_connector::format::{Record, RecordEncoder, Records, Route};
 use tailrace_connector::{Ack, Checkpointer, PendingBatch, Progress, SinkWriter};
 
+use crate::chunk::{Checkpoint, Delivery};
 use crate::client::Clients;
 use crate::layout::KeyLayout;
 use crate::losses::{LossDetector, Verified, missing_status};
 use crate::oversized;
 use crate::takeover::WriterHeader;
+use crate::topic::Topic;
 use crate::topic_error::TopicError;
 use crate::topic_resolver::{Located, TopicResolver};
-use crate::topics::{Topic, Topics};
-use crate::transactions::{Checkpoint, Delivery, Transactions};
+use crate::topics::Topics;
+use crate::transactions::Transactions;
 use crate::used_topics::{TopicList, UsedTopic, UsedTopics, page_key};
 
+/// A topic that is not known by then is created, which takes a few round trips.
 const LOOKUPS_AT_ONCE: usize = 16;
 
 /// A pipeline's writers share these.
@@ -301,6 +304,12 @@ impl TaskWriter {
             .filter(|route| !self.known.contains_key(route.id()));
         let new: BTreeMap<&str, &Route> = new.map(|route| (route.id(), *route)).collect();
         let new = Vec::from_iter(new.into_values());
+        if !new.is_empty() {
+            // The topics that the task has written before are asked for with its first one.
+            let earlier = self.used.topics().filter(|_| self.known.is_empty());
+            let names = Vec::from_iter(new.iter().map(|route| route.topic.as_str()).chain(earlier));
+            self.shared.topics.prefetch(&names).await?;
+        }
         for some in new.chunks(LOOKUPS_AT_ONCE) {
             let lookups: Vec<_> = some.iter().map(|route| self.shared.topic_of(route)).collect();
             let outcomes = join_all(lookups).await;

@@ -1,62 +1,49 @@
 //! This module sends records that cannot be read to the dead-letter topic.
 
 use rdkafka::Message;
-use rdkafka::message::{BorrowedMessage, Header, OwnedHeaders};
-use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
+use rdkafka::message::BorrowedMessage;
 use tailrace_change::{Error, Result};
-use tailrace_kafka::{Connection, KafkaContext, send_and_wait};
+use tailrace_kafka::Connection;
 
-/// The topic takes unreadable records as they are, at least once.
-pub struct DeadLetters {
-    producer: BaseProducer<KafkaContext>,
-    /// Nobody can say where a hidden column is in such a record, so only the headers that point to it are sent.
+/// The topic takes unreadable records as they are, at least once. This function returns once the record is stored.
+///
+/// Nobody can say where a hidden column is in such a record. So with `hides_columns`, only the headers that point to it
+/// are sent.
+pub fn send(
+    connection: &Connection,
+    topic: &str,
+    message: &BorrowedMessage,
+    cause: &str,
     hides_columns: bool,
-}
-
-impl DeadLetters {
-    pub fn new(connection: &Connection, hides_columns: bool) -> Result<Self> {
-        let producer = connection.create(&[("linger.ms", "0"), ("message.max.bytes", "1000000000")])?;
-        Ok(Self {
-            producer,
-            hides_columns,
-        })
-    }
-
-    /// This method returns once the record is stored.
-    pub fn send(&self, connection: &Connection, topic: &str, message: &BorrowedMessage, cause: &str) -> Result<()> {
-        let failed = |error| {
-            let explained = connection.explain(&format!("write to topic {topic}"), &error, self.producer.context());
-            Error {
-                fix: format!("Create the topic if it is missing. {}", explained.fix),
-                ..explained
-            }
-        };
-        connection.authorize(self.producer.client())?;
-        let partition = message.partition().to_string();
-        let offset = message.offset().to_string();
-        let about = [
-            ("topic", message.topic()),
-            ("partition", &partition),
-            ("offset", &offset),
-            ("cause", cause),
-        ];
-        let mut headers = OwnedHeaders::new();
-        for (name, value) in about {
-            headers = headers.insert(Header {
-                key: &format!("tailrace.{name}"),
-                value: Some(value),
-            });
+) -> Result<()> {
+    let failed = |error| {
+        let explained = connection.explain_producer(&format!("write to topic {topic}"), &error);
+        Error {
+            fix: format!("Create the topic if it is missing. {}", explained.fix),
+            ..explained
         }
-        let (key, payload) = if self.hides_columns {
-            (None, None)
-        } else {
-            (message.key(), message.payload())
-        };
-        let record = BaseRecord {
-            key,
-            payload,
-            ..BaseRecord::to(topic).headers(headers)
-        };
-        send_and_wait(&self.producer, record).map(drop).map_err(failed)
-    }
+    };
+    let headers = [
+        ("tailrace.topic", message.topic()),
+        ("tailrace.partition", &message.partition().to_string()),
+        ("tailrace.offset", &message.offset().to_string()),
+        ("tailrace.cause", cause),
+    ];
+    let (key, value) = if hides_columns {
+        (None, None)
+    } else {
+        (message.key(), message.payload())
+    };
+    connection.runtime.block_on(async {
+        let producer = connection.producer_client().await?;
+        let partitions = producer.client.partition_counts(&[topic]).await.map_err(failed)?[0];
+        let partition = producer.partitioner.partition(key, partitions).unwrap_or(0);
+        let record = (key, value, &headers[..]);
+        producer
+            .client
+            .send_one(topic, partition, record)
+            .await
+            .map(drop)
+            .map_err(failed)
+    })
 }

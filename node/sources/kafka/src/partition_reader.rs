@@ -13,7 +13,7 @@ use tailrace_connector::TaskContext;
 use tokio::sync::mpsc;
 
 use crate::KafkaSourceConfig;
-use crate::dead_letters::DeadLetters;
+use crate::dead_letters;
 use crate::decoder::{DecodeError, Decoder, Record};
 use crate::position::{KnownTopic, Position};
 use crate::topics::TopicClient;
@@ -44,7 +44,6 @@ struct ReadState {
     /// The batch holds the name of the last record's topic at this span.
     topic_name: Option<Span>,
     decoders: HashMap<String, Decoder>,
-    dead_letters: Option<DeadLetters>,
     /// These topics have gained partitions. Each comes with its end at the time when that was seen.
     grown: BTreeMap<String, (KnownTopic, i64)>,
     ids_checked: Option<Instant>,
@@ -324,12 +323,8 @@ impl PartitionReader {
                 fix,
             ));
         };
-        let letters = match state.dead_letters.take() {
-            Some(letters) => letters,
-            None => DeadLetters::new(&topics.connection, self.task.requirements.hides_columns)?,
-        };
-        let letters = state.dead_letters.insert(letters);
-        letters.send(&topics.connection, dead_letter_topic, message, cause)?;
+        let hides_columns = self.task.requirements.hides_columns;
+        dead_letters::send(&topics.connection, dead_letter_topic, message, cause, hides_columns)?;
         self.task.progress.left_out(1);
 
         let topic = message.topic();

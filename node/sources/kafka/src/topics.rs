@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::KafkaError;
 use tailrace_change::{Error, Result};
-use tailrace_kafka::{Connection, KafkaContext, REQUEST_TIMEOUT, describe_topics};
+use tailrace_kafka::{Connection, KafkaContext, REQUEST_TIMEOUT};
 
 use crate::KafkaSourceConfig;
 use crate::position::KnownTopic;
@@ -56,12 +56,14 @@ impl TopicClient {
 
     /// This method leaves out a topic that the broker cannot describe just now.
     pub fn describe<'a>(&self, names: impl Iterator<Item = &'a str>) -> Result<BTreeMap<String, KnownTopic>> {
-        let mut names = names.peekable();
-        if names.peek().is_none() {
+        let names = Vec::from_iter(names);
+        if names.is_empty() {
             return Ok(BTreeMap::new());
         }
-        let answers = describe_topics(self.consumer.client(), names);
-        let answers = answers.map_err(|error| self.explain("describe the topics", &error))?;
+        let answers = self
+            .connection
+            .runtime
+            .block_on(self.connection.describe_topics(&names))?;
         let described = answers
             .into_iter()
             .filter_map(|(name, answer)| Some((name, answer.ok()?)));

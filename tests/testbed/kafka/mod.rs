@@ -1,22 +1,21 @@
-//! This module has a Kafka broker, with the administration that tests need.
+//! This module starts and stops Kafka brokers.
+
+mod admin;
 
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use rdkafka::admin::{AdminClient, AdminOptions, AlterConfig, NewTopic, ResourceSpecifier, TopicReplication};
-use rdkafka::client::DefaultClientContext;
+use rdkafka::ClientConfig;
+use rdkafka::admin::AdminClient;
 use rdkafka::config::RDKafkaLogLevel;
-use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
-use rdkafka::{ClientConfig, Offset, TopicPartitionList};
 
 use crate::certificates::Certificates;
 use crate::link::DelayedLink;
 use crate::machine::{self, Jvm};
 use crate::process::{Process, Signal};
 use crate::proxy::Proxy;
-use crate::reader::{Reader, Record};
-use crate::wait::{self, block_on};
+use crate::wait;
 
 /// This is the SCRAM-SHA-512 account of a secured broker.
 pub const USER: &str = "tailrace";
@@ -25,8 +24,6 @@ pub const PASSWORD: &str = "hush-5d1e8b";
 /// These are the made-up AWS keys that every `tailrace` is given, and that a secured broker lets do anything.
 pub const AWS_KEY_ID: &str = "TESTBED";
 pub const AWS_SECRET: &str = "hush-7c20aa";
-
-const TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Kafka {
     process: Process,
@@ -39,6 +36,39 @@ pub struct Kafka {
     secure_address: Option<String>,
     link: Option<DelayedLink>,
     jvm: Jvm,
+    release: Release,
+}
+
+/// The two speak different protocols for transactions.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Release {
+    Three,
+    Four,
+}
+
+impl Release {
+    /// `TAILRACE_KAFKA=3` runs all tests on Kafka 3.
+    fn chosen() -> Self {
+        match std::env::var("TAILRACE_KAFKA").as_deref() {
+            Ok("3") => Self::Three,
+            Ok("4") | Err(_) => Self::Four,
+            Ok(other) => panic!("TAILRACE_KAFKA must be 3 or 4, not {other}"),
+        }
+    }
+
+    fn jars(self) -> &'static str {
+        match self {
+            Self::Three => "kafka-3",
+            Self::Four => "kafka",
+        }
+    }
+}
+
+/// A broker has this listener beside its plain one.
+pub struct Listener {
+    pub name: &'static str,
+    pub protocol: &'static str,
+    pub address: String,
 }
 
 #[derive(Clone)]
@@ -52,6 +82,9 @@ enum Kind<'a> {
     Plain,
     Secured(&'a Certificates),
     Managed,
+    Of(Release),
+    /// It has these listeners and settings too, and [`USER`] has a SCRAM-SHA-256 account.
+    Listening(&'a [Listener], &'a str),
     /// It has a second listener, which is this round trip away.
     Distant(Duration),
     /// It takes over this data folder.
@@ -107,6 +140,19 @@ impl Kafka {
         Self::create_cluster(size, Kind::Plain)
     }
 
+    pub fn start_cluster_of(release: Release, size: usize) -> Vec<Self> {
+        Self::create_cluster(size, Kind::Of(release))
+    }
+
+    pub fn start_listening(listeners: &[Listener], settings: &str) -> Self {
+        Self::create_member(
+            0,
+            &[Ports::free()],
+            Jvm::QuickStart,
+            Kind::Listening(listeners, settings),
+        )
+    }
+
     /// Three brokers with defaults that can lose records, as MSK's can, and a policy against small segments.
     pub fn start_managed() -> Vec<Self> {
         Self::create_cluster(3, Kind::Managed)
@@ -148,8 +194,15 @@ impl Kafka {
         // The controller tells brokers its own name, so only a name that leads elsewhere keeps them on the proxy.
         machine::write(&folder.join("hosts"), "127.0.0.2 localhost\n");
         machine::write(&folder.join("server.properties"), settings);
-        Process::complete("Kafka's storage tool", format_command(&folder, &self.cluster_id));
-        let (process, brokers, controller) = (launch(&folder, self.jvm), address.clone(), proxy.address());
+        Process::complete(
+            "Kafka's storage tool",
+            format_command(&folder, &self.cluster_id, self.release),
+        );
+        let (process, brokers, controller) = (
+            launch(&folder, self.jvm, self.release),
+            address.clone(),
+            proxy.address(),
+        );
         let (cluster_id, jvm) = (self.cluster_id.clone(), self.jvm);
         let mut broker = Self {
             process,
@@ -161,6 +214,7 @@ impl Kafka {
             secure_address: None,
             link: None,
             jvm,
+            release: self.release,
         };
         broker.wait_until_ready();
         (broker, proxy)
@@ -200,9 +254,27 @@ impl Kafka {
             .collect();
         let (voters, size, majority) = (voters.join(","), cluster.len(), cluster.len() / 2 + 1);
         let secure_address = certificates.map(|_| machine::free_address());
-        let secure_listener = secure_address
+        let mut secure_listener = secure_address
             .as_ref()
             .map_or(String::new(), |address| format!(",SASL_SSL://{address}"));
+        let mut protocols =
+            String::from("PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,SASL_SSL:SASL_SSL,DISTANT:PLAINTEXT");
+        if let Kind::Listening(listeners, _) = kind {
+            for Listener {
+                name,
+                protocol,
+                address,
+            } in listeners
+            {
+                secure_listener += &format!(",{name}://{address}");
+                protocols += &format!(",{name}:{protocol}");
+            }
+        }
+        let release = if let Kind::Of(release) = kind {
+            release
+        } else {
+            Release::chosen()
+        };
         let (mut distant_listener, mut distant_advertised, mut link) = (String::new(), String::new(), None);
         if let Kind::Distant(round_trip) = kind {
             let near_end = machine::free_address();
@@ -217,7 +289,7 @@ impl Kafka {
              controller.listener.names=CONTROLLER
              listeners=PLAINTEXT://{address},CONTROLLER://{controller}{secure_listener}{distant_listener}
              advertised.listeners=PLAINTEXT://{address}{secure_listener}{distant_advertised}
-             listener.security.protocol.map=PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,SASL_SSL:SASL_SSL,DISTANT:PLAINTEXT
+             listener.security.protocol.map={protocols}
              log.dirs={}/data
              auto.create.topics.enable=false
              default.replication.factor={size}
@@ -232,7 +304,13 @@ impl Kafka {
             folder.display(),
             2 * size
         );
-        let mut format = format_command(&folder, &cluster_id);
+        let mut format = format_command(&folder, &cluster_id, release);
+        if let Kind::Listening(_, more) = kind {
+            settings += more;
+            format
+                .arg("--add-scram")
+                .arg(format!("SCRAM-SHA-256=[name={USER},password={PASSWORD}]"));
+        }
         if let Some(certificates) = certificates {
             settings += &format!(
                 "authorizer.class.name=org.apache.kafka.metadata.authorizer.StandardAuthorizer
@@ -267,7 +345,7 @@ impl Kafka {
             machine::write(&folder.join("server.properties"), settings);
             compile(&folder, "SegmentPolicy.java", include_str!("SegmentPolicy.java"));
         }
-        let process = launch(&folder, jvm);
+        let process = launch(&folder, jvm, release);
         let mut broker = Self {
             process,
             folder,
@@ -278,6 +356,7 @@ impl Kafka {
             secure_address,
             link,
             jvm,
+            release,
         };
         broker.wait_until_ready();
         broker
@@ -310,7 +389,7 @@ impl Kafka {
     }
 
     pub fn start_again(&mut self) {
-        self.process = launch(&self.folder, self.jvm);
+        self.process = launch(&self.folder, self.jvm, self.release);
         self.wait_until_ready();
     }
 
@@ -322,188 +401,15 @@ impl Kafka {
         self.process.signal(Signal::SIGCONT);
     }
 
-    /// Grants [`USER`] `operations` on `resources`, which are arguments of `kafka-acls.sh`.
-    pub fn allow(&self, operations: &[&str], resources: &[&str]) {
-        let mut command = machine::java("kafka", Jvm::QuickStart);
-        command.args([
-            "org.apache.kafka.tools.AclCommand",
-            "--bootstrap-server",
-            &self.address,
-            "--add",
-        ]);
-        command
-            .arg("--allow-principal")
-            .arg(format!("User:{USER}"))
-            .args(resources);
-        command.args(operations.iter().flat_map(|operation| ["--operation", operation]));
-        Process::complete("Kafka's ACL tool", command);
-    }
-
-    pub fn create_topic(&self, name: &str, partitions: i32, settings: &[(&str, &str)]) {
-        let mut topic = NewTopic::new(name, partitions, TopicReplication::Fixed(1));
-        topic.config = settings.to_vec();
-        block_on(self.admin().create_topics([&topic], &AdminOptions::new()))
-            .unwrap()
-            .remove(0)
-            .unwrap();
-        wait::until("the topic exists", || self.partitions(name).is_some());
-    }
-
-    pub fn delete_topic(&self, name: &str) {
-        assert!(self.start_deleting_topic(name), "there is no topic {name}");
-        wait::until("the topic is gone", || self.partitions(name).is_none());
-    }
-
-    /// A task may make the topic again before it is seen to be gone, so this does not wait. The result says whether it
-    /// was there.
-    pub fn start_deleting_topic(&self, name: &str) -> bool {
-        block_on(self.admin().delete_topics(&[name], &AdminOptions::new()))
-            .unwrap()
-            .remove(0)
-            .is_ok()
-    }
-
-    /// This function makes a compacted topic of one partition on these brokers, led by the first.
-    pub fn create_topic_on(&self, name: &str, brokers: &[i32]) {
-        let assignment = [brokers];
-        let topic = NewTopic::new(name, 1, TopicReplication::Variable(&assignment)).set("cleanup.policy", "compact");
-        block_on(self.admin().create_topics([&topic], &AdminOptions::new()))
-            .unwrap()
-            .remove(0)
-            .unwrap();
-        wait::until("the topic has its leader", || self.leader(name) == Some(brokers[0]));
-    }
-
-    pub fn add_partitions(&self, topic: &str, total: usize) {
-        let partitions = rdkafka::admin::NewPartitions::new(topic, total);
-        block_on(self.admin().create_partitions([&partitions], &AdminOptions::new()))
-            .unwrap()
-            .remove(0)
-            .unwrap();
-    }
-
-    /// This function returns the leader of a topic's first partition.
-    pub fn leader(&self, topic: &str) -> Option<i32> {
-        let metadata = self
-            .admin()
-            .inner()
-            .fetch_metadata(Some(topic), Duration::from_secs(2))
-            .ok()?;
-        metadata.topics()[0]
-            .partitions()
-            .first()
-            .map(|partition| partition.leader())
-    }
-
-    /// This function returns how many partitions a topic has, if it exists.
-    pub fn partitions(&self, topic: &str) -> Option<usize> {
-        let metadata = self
-            .admin()
-            .inner()
-            .fetch_metadata(Some(topic), TIMEOUT)
-            .expect("Kafka answers");
-        Some(metadata.topics()[0].partitions().len()).filter(|count| *count > 0)
-    }
-
-    pub fn topics(&self) -> Vec<String> {
-        let metadata = self
-            .admin()
-            .inner()
-            .fetch_metadata(None, TIMEOUT)
-            .expect("Kafka answers");
-        metadata.topics().iter().map(|topic| topic.name().to_owned()).collect()
-    }
-
-    /// This method removes the first partition's records before an offset, or with -1 all of them, as retention would.
-    pub fn delete_records(&self, topic: &str, before: i64) {
-        let mut offsets = TopicPartitionList::new();
-        offsets
-            .add_partition_offset(topic, 0, Offset::from_raw(before))
-            .unwrap();
-        let deleted = block_on(self.admin().delete_records(&offsets, &AdminOptions::new())).unwrap();
-        deleted.elements()[0].error().unwrap();
-    }
-
-    /// They take the place of all that the topic had of its own.
-    pub fn set_topic_settings(&self, topic: &str, settings: &[(&str, &str)]) {
-        let change = AlterConfig {
-            specifier: ResourceSpecifier::Topic(topic),
-            entries: settings.iter().copied().collect(),
-        };
-        block_on(self.admin().alter_configs([&change], &AdminOptions::new()))
-            .unwrap()
-            .remove(0)
-            .unwrap();
-        let is_set = |(setting, value): &(&str, &str)| self.topic_setting(topic, setting) == *value;
-        wait::until("the topic has its settings", || settings.iter().all(is_set));
-    }
-
-    pub fn topic_setting(&self, topic: &str, setting: &str) -> String {
-        let admin = self.admin();
-        let described = block_on(admin.describe_configs([&ResourceSpecifier::Topic(topic)], &AdminOptions::new()));
-        described
-            .unwrap()
-            .remove(0)
-            .unwrap()
-            .get(setting)
-            .and_then(|entry| entry.value.clone())
-            .expect("the setting")
-    }
-
-    /// The size of a topic's records on this broker's disk.
-    pub fn topic_bytes(&self, topic: &str) -> u64 {
-        let folders = (0..self.partitions(topic).unwrap_or(0)).map(|it| self.folder.join(format!("data/{topic}-{it}")));
-        let files = folders
-            .flat_map(|folder| std::fs::read_dir(folder).unwrap())
-            .map(Result::unwrap);
-        let segments = files.filter(|file| file.path().extension().is_some_and(|extension| extension == "log"));
-        segments.map(|segment| segment.metadata().unwrap().len()).sum()
-    }
-
-    /// This function returns all that the broker has read: requests, and the records that it sent to consumers.
-    pub fn bytes_read(&self) -> u64 {
-        self.process.bytes_read()
-    }
-
-    /// This function returns all the committed records of a topic, which must exist.
-    #[track_caller]
-    pub fn read(&self, topic: &str) -> Vec<Record> {
-        Reader::new(self, &[topic]).read_to_end()
-    }
-
-    /// The records have no keys, and go to the first partition.
-    pub fn write(&self, topic: &str, values: &[String]) {
-        let producer: BaseProducer = self.client_config().create().unwrap();
-        values.iter().for_each(|value| {
-            producer
-                .send(BaseRecord::<(), _>::to(topic).partition(0).payload(value))
-                .unwrap()
-        });
-        producer.flush(wait::PATIENCE).unwrap();
-    }
-
-    /// The record goes to the first partition.
-    pub fn write_keyed(&self, topic: &str, key: &str, value: &str) {
-        let producer: BaseProducer = self.client_config().create().unwrap();
-        producer
-            .send(BaseRecord::to(topic).partition(0).key(key).payload(value))
-            .unwrap();
-        producer.flush(wait::PATIENCE).unwrap();
-    }
-
     pub fn client_config(&self) -> ClientConfig {
         // Otherwise OpenSSL frees its locks at exit, under readers that are still closing, and the process crashes.
-        openssl_sys::init();
+        openssl::init();
         let mut config = ClientConfig::new();
         config
             .set("bootstrap.servers", &self.brokers)
             .set("reconnect.backoff.max.ms", "500");
         config.set_log_level(RDKafkaLogLevel::Emerg);
         config
-    }
-
-    fn admin(&self) -> AdminClient<DefaultClientContext> {
-        self.client_config().create().unwrap()
     }
 
     fn wait_until_ready(&mut self) {
@@ -528,8 +434,8 @@ impl Drop for Kafka {
     }
 }
 
-fn format_command(folder: &Path, cluster_id: &str) -> std::process::Command {
-    let mut format = machine::java("kafka", Jvm::QuickStart);
+fn format_command(folder: &Path, cluster_id: &str, release: Release) -> std::process::Command {
+    let mut format = machine::java(release.jars(), Jvm::QuickStart);
     format.args(["kafka.tools.StorageTool", "format", "-t", cluster_id, "-c"]);
     format.arg(folder.join("server.properties"));
     format
@@ -546,8 +452,8 @@ fn compile(folder: &Path, name: &str, code: &str) {
     Process::complete("javac", javac);
 }
 
-fn launch(folder: &Path, jvm: Jvm) -> Process {
-    let mut command = machine::java("kafka", jvm);
+fn launch(folder: &Path, jvm: Jvm, release: Release) -> Process {
+    let mut command = machine::java(release.jars(), jvm);
     let hosts = folder.join("hosts");
     command.args(
         hosts
@@ -558,7 +464,7 @@ fn launch(folder: &Path, jvm: Jvm) -> Process {
         .arg("-cp")
         .arg(format!(
             "{}:{}",
-            machine::service("kafka").join("lib/*").display(),
+            machine::service(release.jars()).join("lib/*").display(),
             folder.display()
         ))
         .args(["-Dorg.slf4j.simpleLogger.defaultLogLevel=warn", "kafka.Kafka"])

@@ -1,21 +1,26 @@
 //! This module stands before a lone broker, and notes the kind of each request that passes. It can make the broker deny
-//! a topic.
+//! a topic, and lose an answer.
 
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::thread;
 
-use testbed::Kafka;
+use crate::Kafka;
 
+pub const PRODUCE: i16 = 0;
 const METADATA: i16 = 3;
 pub const CREATE_TOPICS: i16 = 19;
+pub const END_TRANSACTION: i16 = 26;
 pub const DESCRIBE_CONFIGS: i16 = 32;
 
 pub struct Tap {
     pub address: String,
     api_keys: Arc<Mutex<Vec<i16>>>,
     denied: Arc<Mutex<Option<String>>>,
+    /// The next request of this kind gets no answer.
+    unanswered: Arc<Mutex<Option<i16>>>,
 }
 
 impl Tap {
@@ -26,8 +31,9 @@ impl Tap {
             address: own.to_string(),
             api_keys: Arc::default(),
             denied: Arc::default(),
+            unanswered: Arc::default(),
         };
-        let (api_keys, denied) = (tap.api_keys.clone(), tap.denied.clone());
+        let (api_keys, denied, unanswered) = (tap.api_keys.clone(), tap.denied.clone(), tap.unanswered.clone());
         thread::spawn(move || {
             for client in listener.incoming().flatten() {
                 let (server, api_keys, denied) =
@@ -35,19 +41,26 @@ impl Tap {
                 // The broker is asked about another name, and its answer is given the real one.
                 let last_denied = Arc::new(Mutex::new(None::<String>));
                 let for_answers = last_denied.clone();
+                let (unanswered, is_cut) = (unanswered.clone(), Arc::new(AtomicBool::new(false)));
+                let cuts = is_cut.clone();
                 relay(&client, &server, move |request| {
                     let api_key = i16::from_be_bytes([request[0], request[1]]);
                     api_keys.lock().unwrap().push(api_key);
+                    if unanswered.lock().unwrap().take_if(|key| *key == api_key).is_some() {
+                        cuts.store(true, Relaxed);
+                    }
                     if let Some(topic) = denied.lock().unwrap().clone().filter(|_| api_key == METADATA) {
                         replace(request, topic.as_bytes(), topic.to_uppercase().as_bytes());
                         *last_denied.lock().unwrap() = Some(topic);
                     }
+                    true
                 });
                 relay(&server, &client, move |answer| {
                     redirect(answer, broker, own);
                     if let Some(topic) = &*for_answers.lock().unwrap() {
                         replace(answer, topic.to_uppercase().as_bytes(), topic.as_bytes());
                     }
+                    !is_cut.load(Relaxed)
                 });
             }
         });
@@ -57,6 +70,11 @@ impl Tap {
     /// The broker's metadata lacks this topic, as that of one that is behind would.
     pub fn deny(&self, topic: Option<&str>) {
         *self.denied.lock().unwrap() = topic.map(String::from);
+    }
+
+    /// The broker carries out the next request of this kind, and the connection is closed in place of its answer.
+    pub fn lose_answer_to(&self, api_key: i16) {
+        *self.unanswered.lock().unwrap() = Some(api_key);
     }
 
     pub fn count(&self, api_key: i16) -> usize {
@@ -82,7 +100,8 @@ fn replace(message: &mut [u8], from: &[u8], to: &[u8]) {
     }
 }
 
-fn relay(from: &TcpStream, to: &TcpStream, visit: impl Fn(&mut [u8]) + Send + 'static) {
+/// `visit` says whether the message may pass.
+fn relay(from: &TcpStream, to: &TcpStream, visit: impl Fn(&mut [u8]) -> bool + Send + 'static) {
     let (mut from, mut to) = (from.try_clone().unwrap(), to.try_clone().unwrap());
     thread::spawn(move || {
         let mut pass_one = || -> io::Result<()> {
@@ -90,7 +109,9 @@ fn relay(from: &TcpStream, to: &TcpStream, visit: impl Fn(&mut [u8]) + Send + 's
             from.read_exact(&mut length)?;
             let mut message = vec![0; u32::from_be_bytes(length) as usize];
             from.read_exact(&mut message)?;
-            visit(&mut message);
+            if !visit(&mut message) {
+                return Err(io::ErrorKind::ConnectionAborted.into());
+            }
             to.write_all(&[&length[..], &message].concat())
         };
         while pass_one().is_ok() {}

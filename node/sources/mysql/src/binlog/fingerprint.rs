@@ -10,7 +10,7 @@ use tailrace_change::{Error, ErrorKind, Result};
 use uuid::Uuid;
 
 use super::BinlogReader;
-use super::events::{Event, EventKind};
+use super::event::{Event, EventKind};
 use super::locate::{LogScan, began, files};
 use crate::executed_set::{ExecutedSet, GtidSet, TransactionId};
 use crate::server::Server;

@@ -5,7 +5,8 @@ use std::path::Path;
 use mysql_async::Row;
 use tailrace_change::{Error, ErrorKind, Result, now_micros};
 
-use super::events::{Event, EventKind, Events, FORMAT_DESCRIPTION, GtidHeader, PAYLOAD};
+use super::event::{Event, EventKind, FORMAT_DESCRIPTION, GtidHeader, PAYLOAD};
+use super::events::Events;
 use super::takeover::take_over;
 use crate::decode::Malformed;
 use crate::executed_set::{BinlogPosition, ExecutedSet};

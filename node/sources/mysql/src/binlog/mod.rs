@@ -7,6 +7,7 @@
 //! then ROLLBACK when it returns to a savepoint that was set before its first write.
 
 mod buffer;
+mod event;
 mod events;
 mod fingerprint;
 mod locate;
@@ -24,8 +25,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use buffer::TransactionBuffer;
+use event::{Event, EventKind, FORMAT_DESCRIPTION};
 pub use events::Events;
-use events::{Event, EventKind, FORMAT_DESCRIPTION};
 use fingerprint::IdleProbe;
 pub use fingerprint::LogFingerprint;
 pub use locate::locate;

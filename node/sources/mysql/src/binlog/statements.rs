@@ -2,7 +2,7 @@
 
 use tailrace_change::{ControlEvent, Op, Result, TableName, TableSchema};
 
-use super::events::Event;
+use super::event::Event;
 use super::{BinlogReader, TransactionBuffer};
 use crate::decode::Charset;
 use crate::executed_set::BinlogPosition;

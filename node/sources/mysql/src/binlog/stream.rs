@@ -7,22 +7,24 @@ use std::io::{self, BufReader, Read, Seek, Write};
 use std::path::PathBuf;
 use std::time::Duration;
 
+use bytes::{Buf, Bytes};
 use mysql_async::binlog::events::{Event as RawEvent, FormatDescriptionEvent};
 use mysql_async::binlog::{BinlogChecksumAlg, BinlogVersion};
 use tempfile::SpooledTempFile;
 
-use super::events::{FORMAT_DESCRIPTION, HEADER, PAYLOAD};
-use crate::server::packets::{END, ERROR, OK, Packets, server_error, unexpected};
+use super::event::{CODE_AT, FORMAT_DESCRIPTION, HEADER, PAYLOAD};
+use crate::server::packets::{END, ERROR, OK, Packets, Piece, server_error, unexpected};
 
 const CHECKSUM: usize = 4;
 /// Any bytes that end in their own CRC-32 have this CRC-32.
 const INTACT: u32 = 0x2144_df1c;
-/// A compressed transaction above this size goes to disk, and no larger buffer is kept between events.
+/// A compressed transaction above this size goes to disk.
 const KEPT_IN_MEMORY: usize = 256 << 10;
 
 pub struct StreamEvent {
-    /// A compressed transaction comes without its data, and is followed by its events.
-    pub raw: RawEvent,
+    /// The checksum has been verified and removed. A compressed transaction comes without its data, and is followed by
+    /// its events.
+    pub bytes: Bytes,
     /// The event takes this many bytes in the binlog.
     pub size: u32,
 }
@@ -37,9 +39,10 @@ pub enum Failure {
 pub struct Stream {
     packets: Packets,
     spill_dir: PathBuf,
-    format: FormatDescriptionEvent<'static>,
-    /// The events within a compressed transaction have no checksums.
-    plain_format: FormatDescriptionEvent<'static>,
+    /// The last format description says so. The events within a compressed transaction never have any.
+    has_checksums: bool,
+    /// A new hasher would ask again what the processor can do, so this empty one is cloned.
+    crc: crc32fast::Hasher,
     /// This much of the next event has arrived.
     partial: Vec<u8>,
     arriving: Option<Compressed>,
@@ -55,12 +58,11 @@ struct Compressed {
 
 impl Stream {
     pub fn new(packets: Packets, spill_dir: PathBuf) -> Self {
-        let plain_format = FormatDescriptionEvent::new(BinlogVersion::Version4);
         Self {
             packets,
             spill_dir,
-            format: plain_format.clone(),
-            plain_format,
+            has_checksums: false,
+            crc: crc32fast::Hasher::new(),
             partial: Vec::new(),
             arriving: None,
             inflating: None,
@@ -90,33 +92,87 @@ impl Stream {
         }
     }
 
-    fn arrived(&mut self) -> Result<Option<StreamEvent>, Failure> {
-        while let Some(piece) = self.packets.piece() {
-            let ends_packet = piece.ends_packet;
+    /// This method returns the next event, if all of it has been read and it needs no inflating.
+    #[inline]
+    pub fn arrived(&mut self) -> Result<Option<StreamEvent>, Failure> {
+        if self.inflating.is_some() {
+            return Ok(None);
+        }
+        while let Some(Piece { bytes, ends_packet }) = self.packets.piece() {
             if let Some(compressed) = &mut self.arriving {
-                compressed.add(piece.bytes)?;
-            } else if ends_packet && self.partial.is_empty() && compressed_header(piece.bytes).is_none() {
-                return read_packet(&mut self.format, piece.bytes).map(Some);
+                compressed.add(&bytes)?;
+            } else if ends_packet && self.partial.is_empty() && compressed_header(&bytes).is_none() {
+                return self.read_packet(bytes).map(Some);
             } else {
-                self.partial.extend_from_slice(piece.bytes);
+                self.partial.extend_from_slice(&bytes);
                 self.store_if_compressed()?;
             }
-            if !ends_packet {
-                continue;
+            if ends_packet {
+                let packet = std::mem::take(&mut self.partial);
+                return match self.arriving.take() {
+                    Some(compressed) => self.start_inflating(compressed).map(Some),
+                    None => self.read_packet(packet.into()).map(Some),
+                };
             }
-            let arrival = match self.arriving.take() {
-                Some(compressed) => self.start_inflating(compressed),
-                None => read_packet(&mut self.format, &self.partial),
-            };
-            self.clear_partial();
-            return arrival.map(Some);
         }
         Ok(None)
     }
 
-    fn clear_partial(&mut self) {
-        self.partial.clear();
-        self.partial.shrink_to(KEPT_IN_MEMORY);
+    #[inline]
+    fn read_packet(&mut self, mut packet: Bytes) -> Result<StreamEvent, Failure> {
+        match packet.first() {
+            Some(&OK) => packet.advance(1),
+            Some(&ERROR) => return Err(Failure::Connection(server_error(&packet))),
+            Some(&END) => {
+                return Err(Failure::Connection(
+                    io::Error::from(io::ErrorKind::UnexpectedEof).into(),
+                ));
+            }
+            _ => return Err(Failure::Connection(unexpected())),
+        }
+        let header = packet.first_chunk().ok_or(Failure::Damaged)?;
+        let size = size_of_event(header);
+        let event = packet.get(..size as usize).ok_or(Failure::Damaged)?;
+        let length = if header[CODE_AT] == FORMAT_DESCRIPTION {
+            self.read_format(event)?
+        } else if !self.has_checksums {
+            event.len()
+        } else if self.checksum_of(event) == INTACT {
+            event.len().saturating_sub(CHECKSUM)
+        } else {
+            return Err(Failure::Damaged);
+        };
+        if length < HEADER {
+            return Err(Failure::Damaged);
+        }
+        packet.truncate(length);
+        Ok(StreamEvent { bytes: packet, size })
+    }
+
+    #[inline]
+    fn checksum_of(&self, event: &[u8]) -> u32 {
+        let mut crc = self.crc.clone();
+        crc.update(event);
+        crc.finalize()
+    }
+
+    /// This method notes whether the events that follow have checksums. It returns the event's length without its own.
+    #[cold]
+    fn read_format(&mut self, event: &[u8]) -> Result<usize, Failure> {
+        // The library panics on an event that is shorter than its checksum.
+        if event.len() < HEADER + 1 + CHECKSUM {
+            return Err(Failure::Damaged);
+        }
+        let raw = RawEvent::read(&FormatDescriptionEvent::new(BinlogVersion::Version4), event);
+        let raw = raw.or(Err(Failure::Damaged))?;
+        raw.read_event::<FormatDescriptionEvent>().or(Err(Failure::Damaged))?;
+        let crc32 = BinlogChecksumAlg::BINLOG_CHECKSUM_ALG_CRC32;
+        self.has_checksums = raw.footer().get_checksum_alg().or(Err(Failure::Damaged))? == Some(crc32);
+        // Where checksums are off, the server alters this event as it sends it and leaves its checksum be.
+        if self.has_checksums && raw.checksum() != Some(raw.calc_checksum(crc32).to_le_bytes()) {
+            return Err(Failure::Damaged);
+        }
+        Ok(HEADER + raw.data().len())
     }
 
     fn store_if_compressed(&mut self) -> Result<(), Failure> {
@@ -136,24 +192,19 @@ impl Stream {
 
     fn start_inflating(&mut self, compressed: Compressed) -> Result<StreamEvent, Failure> {
         let Compressed {
-            mut header,
+            header,
             mut body,
             length,
             crc,
         } = compressed;
         let size = size_of_event(&header);
-        let algorithm = self.format.footer().get_checksum_alg().ok().flatten();
-        let has_checksum = algorithm == Some(BinlogChecksumAlg::BINLOG_CHECKSUM_ALG_CRC32);
-        if size as usize != HEADER + length || has_checksum && crc.finalize() != INTACT {
+        if size as usize != HEADER + length || self.has_checksums && crc.finalize() != INTACT {
             return Err(Failure::Damaged);
         }
         body.rewind().map_err(Failure::Spill)?;
         self.inflating = Some(inflate(BufReader::new(body)).or(Err(Failure::Damaged))?);
-        header[9..13].copy_from_slice(&(HEADER as u32).to_le_bytes());
-        Ok(StreamEvent {
-            raw: read_event(&self.plain_format, &header)?,
-            size,
-        })
+        let bytes = Bytes::copy_from_slice(&header);
+        Ok(StreamEvent { bytes, size })
     }
 
     fn inflated(&mut self) -> Result<Option<StreamEvent>, Failure> {
@@ -167,15 +218,19 @@ impl Stream {
                 .read_to_end(into)
                 .or(Err(Failure::Damaged))
         };
-        if read(HEADER, &mut self.partial)? == 0 {
+        let mut event = Vec::new();
+        if read(HEADER, &mut event)? == 0 {
             self.inflating = None;
             return Ok(None);
         }
-        let size = self.partial.first_chunk().map(size_of_event).ok_or(Failure::Damaged)?;
-        read((size as usize).saturating_sub(HEADER), &mut self.partial)?;
-        let raw = read_event(&self.plain_format, &self.partial)?;
-        self.clear_partial();
-        Ok(Some(StreamEvent { raw, size }))
+        let size = event.first_chunk().map(size_of_event).ok_or(Failure::Damaged)?;
+        event.reserve((size as usize).min(KEPT_IN_MEMORY));
+        read((size as usize).saturating_sub(HEADER), &mut event)?;
+        if event.len() != size as usize {
+            return Err(Failure::Damaged);
+        }
+        let bytes = event.into();
+        Ok(Some(StreamEvent { bytes, size }))
     }
 }
 
@@ -193,47 +248,11 @@ fn compressed_header(packet: &[u8]) -> Option<[u8; HEADER]> {
         .strip_prefix(&[OK])?
         .first_chunk()
         .copied()
-        .filter(|header| header[4] == PAYLOAD)
+        .filter(|header| header[CODE_AT] == PAYLOAD)
 }
 
 fn size_of_event(header: &[u8; HEADER]) -> u32 {
     u32::from_le_bytes([header[9], header[10], header[11], header[12]])
-}
-
-fn read_packet(format: &mut FormatDescriptionEvent<'static>, packet: &[u8]) -> Result<StreamEvent, Failure> {
-    let raw = match packet {
-        [OK, event @ ..] => read_event(format, event)?,
-        [ERROR, ..] => return Err(Failure::Connection(server_error(packet))),
-        [END, ..] => {
-            return Err(Failure::Connection(
-                io::Error::from(io::ErrorKind::UnexpectedEof).into(),
-            ));
-        }
-        _ => return Err(Failure::Connection(unexpected())),
-    };
-    if raw.header().event_type_raw() == FORMAT_DESCRIPTION {
-        let described: FormatDescriptionEvent = raw.read_event().or(Err(Failure::Damaged))?;
-        *format = described.into_owned().with_footer(raw.footer());
-    }
-    Ok(StreamEvent {
-        size: raw.header().event_size(),
-        raw,
-    })
-}
-
-/// The library panics on an event that is shorter than its header says, or than its checksum.
-fn read_event(format: &FormatDescriptionEvent, event: &[u8]) -> Result<RawEvent, Failure> {
-    let header = event.first_chunk().ok_or(Failure::Damaged)?;
-    let has_checksum = format.footer().get_checksum_alg() != Ok(Some(BinlogChecksumAlg::BINLOG_CHECKSUM_ALG_OFF));
-    let least = match header[4] {
-        FORMAT_DESCRIPTION => HEADER + 1 + CHECKSUM,
-        _ if has_checksum => HEADER + CHECKSUM,
-        _ => HEADER,
-    };
-    if !(least..=event.len()).contains(&(size_of_event(header) as usize)) {
-        return Err(Failure::Damaged);
-    }
-    RawEvent::read(format, event).or(Err(Failure::Damaged))
 }
 
 /// This function reads the fields before a transaction's compressed bytes. Each has a type, a length and a value.
@@ -299,14 +318,31 @@ mod tests {
             Stream::new(Packets::new(Box::new(ours)), std::env::temp_dir()),
             Vec::new(),
         );
-        let footer = mysql_async::binlog::events::BinlogEventFooter::new(BinlogChecksumAlg::BINLOG_CHECKSUM_ALG_CRC32);
-        stream.format = stream.format.clone().with_footer(footer);
+        stream.has_checksums = true;
         loop {
             match stream.next(None).await {
-                Ok(arrival) => codes.push(arrival.raw.header().event_type_raw()),
+                Ok(arrival) => codes.push(arrival.bytes[CODE_AT]),
                 Err(failure) => return (codes, matches!(failure, Failure::Damaged)),
             }
         }
+    }
+
+    #[tokio::test]
+    async fn an_event_with_any_bit_changed_or_too_short_for_its_checksum_is_damaged() {
+        let packet = |data: &[u8], length: usize| {
+            let mut event = event(COMMIT, data);
+            event.truncate(length);
+            event.extend(crc32fast::hash(&event).to_le_bytes());
+            [&[event.len() as u8 + 1, 0, 0, 0, OK], &event[..]].concat()
+        };
+        let intact = packet(&[0; 8 + CHECKSUM], HEADER + 8);
+        assert_eq!(read(intact.clone()).await, (vec![COMMIT], false));
+        for bit in 5 * 8..intact.len() * 8 {
+            let mut damaged = intact.clone();
+            damaged[bit / 8] ^= 1 << (bit % 8);
+            assert_eq!(read(damaged).await, (Vec::new(), true), "bit {bit}");
+        }
+        assert_eq!(read(packet(&[0; 2], HEADER - 2)).await, (Vec::new(), true));
     }
 
     #[tokio::test]

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use tailrace_change::{Error, ErrorKind, Result};
 
-use super::events::{Event, EventKind};
+use super::event::{Event, EventKind};
 use super::locate::LogScan;
 use super::maps::TableMapCache;
 use super::rows::Rows;

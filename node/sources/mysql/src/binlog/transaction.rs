@@ -2,7 +2,7 @@
 
 use tailrace_change::{BatchMark, ControlEvent, Result, Span};
 
-use super::events::{Event, TABLE_MAP};
+use super::event::{Event, TABLE_MAP};
 use super::{BinlogReader, TransactionBuffer};
 use crate::executed_set::{BinlogPosition, TransactionId};
 use crate::position::{Partial, Skip};

@@ -2,7 +2,8 @@
 
 use tailrace_change::Result;
 
-use super::events::{Event, EventKind, Events};
+use super::event::{Event, EventKind};
+use super::events::Events;
 use super::{BinlogReader, TransactionBuffer};
 use crate::server::Server;
 use crate::sql::Statement;

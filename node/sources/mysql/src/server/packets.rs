@@ -3,6 +3,7 @@
 
 use std::io;
 
+use bytes::{Buf, Bytes, BytesMut};
 use mysql_async::{Result, ServerError};
 use mysql_common::proto::MySerialize;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
@@ -23,9 +24,8 @@ impl<S: AsyncRead + AsyncWrite + Send + Sync + Unpin> Socket for S {}
 
 pub struct Packets<S = Box<dyn Socket>> {
     socket: S,
-    buffer: Vec<u8>,
-    /// So much of the buffer has been given out.
-    taken: usize,
+    /// Pieces share this buffer. It is used again once they are all dropped.
+    buffer: BytesMut,
     frame: Option<Frame>,
     /// The next packet that is written gets this number.
     sequence: u8,
@@ -36,8 +36,8 @@ struct Frame {
     ends_packet: bool,
 }
 
-pub struct Piece<'a> {
-    pub bytes: &'a [u8],
+pub struct Piece {
+    pub bytes: Bytes,
     pub ends_packet: bool,
 }
 
@@ -45,8 +45,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Packets<S> {
     pub fn new(socket: S) -> Self {
         Self {
             socket,
-            buffer: Vec::with_capacity(BUFFER),
-            taken: 0,
+            buffer: BytesMut::with_capacity(BUFFER),
             frame: None,
             sequence: 0,
         }
@@ -66,11 +65,12 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Packets<S> {
     }
 
     /// This method returns the next piece, if any of it has arrived.
-    pub fn piece(&mut self) -> Option<Piece<'_>> {
+    #[inline]
+    pub fn piece(&mut self) -> Option<Piece> {
         if self.frame.is_none() {
-            let [low, middle, high, sequence] = *self.buffer[self.taken..].first_chunk()?;
+            let [low, middle, high, sequence] = *self.buffer.first_chunk()?;
             let length = u32::from_le_bytes([low, middle, high, 0]) as usize;
-            self.taken += 4;
+            self.buffer.advance(4);
             self.sequence = sequence.wrapping_add(1);
             self.frame = Some(Frame {
                 left: length,
@@ -78,25 +78,24 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Packets<S> {
             });
         }
         let frame = self.frame.as_mut()?;
-        let (start, length) = (self.taken, frame.left.min(self.buffer.len() - self.taken));
+        let length = frame.left.min(self.buffer.len());
         if length == 0 && frame.left > 0 {
             return None;
         }
         frame.left -= length;
-        self.taken += length;
         let ends_packet = self
             .frame
             .take_if(|frame| frame.left == 0)
             .is_some_and(|frame| frame.ends_packet);
         Some(Piece {
-            bytes: &self.buffer[start..self.taken],
+            bytes: self.buffer.split_to(length).freeze(),
             ends_packet,
         })
     }
 
     /// This method waits for more, once [`Self::piece`] has none. It may be cancelled.
     pub async fn fill(&mut self) -> io::Result<()> {
-        self.buffer.drain(..std::mem::take(&mut self.taken));
+        self.buffer.reserve(BUFFER.saturating_sub(self.buffer.len()));
         match self.socket.read_buf(&mut self.buffer).await? {
             0 => Err(io::ErrorKind::UnexpectedEof.into()),
             _ => Ok(()),
@@ -111,7 +110,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Packets<S> {
                 self.fill().await?;
                 continue;
             };
-            packet.extend_from_slice(piece.bytes);
+            packet.extend_from_slice(&piece.bytes);
             if piece.ends_packet {
                 return if packet.first() == Some(&ERROR) {
                     Err(server_error(&packet))

@@ -88,8 +88,8 @@ fn main() -> ExitCode {
     let command = Cli::from_arg_matches(&arguments)
         .unwrap_or_else(|error| error.exit())
         .command;
-    // It fails only if a provider is installed already.
-    let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
+    // MySQL's driver takes the process's provider. Installing fails only if there is one already.
+    let _ = tailrace_source_mysql::crypto_provider().install_default();
     let outcome = tokio::runtime::Runtime::new()
         .map_err(anyhow::Error::from)
         .and_then(|runtime| {

@@ -71,7 +71,7 @@ fn spent(server: &MySql, format: &dyn Format) -> (u64, u64) {
 
 #[test]
 fn a_row_costs_no_allocation_and_a_transaction_only_the_drivers() {
-    let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
+    let _ = tailrace_source_mysql::crypto_provider().install_default();
     let server = MySql::start();
     let mut session = server.create_database("d");
     session.run(&format!(

@@ -34,6 +34,7 @@ use executed_set::ExecutedSet;
 use position::Position;
 use schema::SchemaSnapshot;
 use serde_json::Value;
+pub use server::crypto_provider;
 use server::{HostFinder, Login, Server};
 use tailrace_change::{Result, TableColumns, TableName, TableSchema};
 use tailrace_connector::{BatchSender, Finding, Source, StartMode, TableSource};

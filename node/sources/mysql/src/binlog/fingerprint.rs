@@ -13,7 +13,7 @@ use super::BinlogReader;
 use super::event::{Event, EventKind};
 use super::locate::{LogScan, began, files};
 use crate::executed_set::{ExecutedSet, GtidSet, TransactionId};
-use crate::server::Server;
+use crate::server::{Health, Server, probe_unless};
 
 /// The members of a replication group each give a transaction a time of their own.
 const GROUP_SKEW_MICROS: u64 = 10_000_000;
@@ -201,10 +201,14 @@ impl BinlogReader<'_> {
         if Instant::now() < self.idle_probe.due {
             return Ok(());
         }
+        let most_age = self.idle_probe.interval / 2;
         self.idle_probe.interval = (self.idle_probe.interval * 2).min(MAX_PROBE_INTERVAL);
         self.idle_probe.due = Instant::now() + self.idle_probe.interval.mul_f64(rand::random_range(0.5..1.0));
+        let (identity, read) = (&self.identity, &self.events.log_position);
+        let is_well = |health: &Health| health.identity == *identity && health.logs_all && health.end.has_reached(read);
+        let probing = tokio::time::timeout(PROBE_TIMEOUT, probe_unless(&self.host, most_age, is_well));
         // If the host does not answer, the stream will show it.
-        let Ok(Ok(mut server)) = tokio::time::timeout(PROBE_TIMEOUT, Server::probe(self.host.clone())).await else {
+        let Ok(Ok(Some(mut server))) = probing.await else {
             return Ok(());
         };
         let is_same_server = server.info.settings.identity() == self.identity;

@@ -107,11 +107,20 @@ fn is_like(pattern: &[char], text: &[char]) -> bool {
 }
 
 impl Server {
+    pub(super) async fn logs_all(&mut self) -> bool {
+        let channels = self.replica_filters().await;
+        self.lacks_filters(&channels)
+    }
+
+    fn lacks_filters(&self, channels: &[ReplicationFilter]) -> bool {
+        let mut filters = channels.iter().chain([&self.info.binlog_filter]);
+        filters.all(|filter| filter.setting().is_none())
+    }
+
     /// This method fails if a filter keeps a captured table's changes from this host's binlog.
     pub async fn require_unfiltered(&mut self) -> Result<()> {
         let channels = self.replica_filters().await;
-        let is_filtered = |filter: &ReplicationFilter| filter.setting().is_some();
-        if !is_filtered(&self.info.binlog_filter) && !channels.iter().any(is_filtered) {
+        if self.lacks_filters(&channels) {
             return Ok(());
         }
         let table_filter = self.table_filter();

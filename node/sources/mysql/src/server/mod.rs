@@ -5,6 +5,7 @@ mod choice;
 mod dump;
 mod filters;
 mod grants;
+mod health;
 mod host;
 mod info;
 pub mod packets;
@@ -19,7 +20,9 @@ pub use grants::{
     hidden_patterns, is_denied, is_undescribed, list_databases, list_tables, require_columns, require_select,
     sees_all_columns, tables_with_column_grants,
 };
+pub use health::{Health, probe_unless};
 pub use host::{Host, Login, Session, split_address};
 pub use info::{FIRST_EVENT, Flavor, Server, Settings, binlog_end};
 pub use replica::watch_host;
 pub use survey::{SurveyedTable, survey};
+pub use tls::crypto_provider;

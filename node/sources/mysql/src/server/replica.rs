@@ -12,7 +12,7 @@ use tailrace_change::{Error, ErrorKind, Result};
 use tailrace_connector::Progress;
 use tokio::sync::watch;
 
-use super::{Flavor, Host, Server, Session};
+use super::{Flavor, Health, Host, Server, Session, probe_unless};
 use crate::config::Role;
 use crate::executed_set::ExecutedSet;
 
@@ -123,9 +123,17 @@ pub async fn watch_host(
         if !is_doubted && !quiet_spells.is_power_of_two() && !quiet_spells.is_multiple_of(MAX_SPELLS_BETWEEN_PROBES) {
             continue;
         }
-        // If the host does not answer, the stream will show it.
-        let Ok(mut server) = Server::probe(host.clone()).await else {
-            continue;
+        let most_age = QUIET * quiet_spells.min(MAX_SPELLS_BETWEEN_PROBES) / 2;
+        let is_well = |health: &Health| health.identity == identity && health.role == Role::Primary;
+        let mut server = match probe_unless(host, most_age, is_well).await {
+            Ok(Some(server)) => server,
+            Ok(None) => {
+                is_doubted = false;
+                progress.cut_off(None);
+                continue;
+            }
+            // If the host does not answer, the stream will show it.
+            Err(_) => continue,
         };
         let is_same = server.info.settings.identity() == identity;
         let position = sent.borrow().clone();

@@ -57,7 +57,7 @@ pub fn stream(arena: &Arena, sysbench: &Sysbench, changes: u64, with_lake: bool)
         eprintln!("Debezium streams the backlog");
         let [warm, measured] = &connectors;
         arena.warm_debezium(connect, &connectors[..1], &Sysbench::topics(warm), 0, records);
-        let cost = arena.run_debezium(connect, measured, records, || connect.resume(measured));
+        let cost = arena.resume_debezium(connect, &connectors[1..], &Sysbench::topics(measured), records);
         before.assert_replay_gives(&after, &arena.kafka, measured, records);
         cost
     });
@@ -93,8 +93,8 @@ pub fn copy(arena: &Arena, sysbench: &Sysbench) {
     });
     let debezium = arena.connect.as_ref().map(|connect| {
         eprintln!("Debezium takes a snapshot");
-        let snapshot =
-            |name: &str| arena.run_debezium(connect, name, rows, || arena.add_debezium(connect, name, "initial"));
+        let add = |name: &str| arena.add_debezium(connect, name, "initial");
+        let snapshot = |name: &str| arena.run_debezium(connect, &[name.into()], &Sysbench::topics(name), rows, add);
         warm_up("Debezium", |_| snapshot(&unique("warm")));
         let measured = unique("debezium");
         let cost = snapshot(&measured);

@@ -12,7 +12,7 @@ use crate::ratios::Ratios;
 use crate::sysbench::{DATABASE, Sysbench};
 use crate::warming::warm_up;
 use crate::workloads::{self, Workload};
-use crate::{backlog, latency, megabytes};
+use crate::{backlog, distance, latency, megabytes};
 
 pub const PATIENCE: Duration = Duration::from_secs(1800);
 
@@ -30,7 +30,7 @@ pub const PARTITIONS_SETTING: &str = "topic.creation.default.partitions";
 #[derive(Args)]
 pub struct Options {
     /// The parts to run
-    #[arg(value_enum, default_values = ["copy", "backlog", "lake", "latency", "growth", "workloads"])]
+    #[arg(value_enum, default_values = ["copy", "backlog", "lake", "latency", "growth", "workloads", "distance"])]
     parts: Vec<Part>,
     /// The size of the backlog; the tables hold as many rows
     #[arg(long, default_value_t = 1_000_000)]
@@ -41,6 +41,9 @@ pub struct Options {
     /// The round trip from both contenders to MySQL
     #[arg(long, value_name = "TIME", default_value = "0s", value_parser = humantime::parse_duration)]
     mysql_delay: Duration,
+    /// The round trip from Tailrace to S3 and the catalog, in `distance`
+    #[arg(long, value_name = "TIME", default_value = "0s", value_parser = humantime::parse_duration)]
+    lake_delay: Duration,
     /// The partitions of each topic in the backlog and the copy, which have 25 topics
     #[arg(long, default_value_t = 1)]
     partitions: u32,
@@ -72,6 +75,8 @@ enum Part {
     Growth,
     /// Backlogs of other shapes than sysbench's
     Workloads,
+    /// Tailrace's time for many small tables, which the round trips decide
+    Distance,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -167,6 +172,9 @@ pub fn compare(options: &Options) {
         };
         workloads::compare(&arena, chosen, options.changes);
     }
+    if wants(Part::Distance) && arena.has_tailrace {
+        distance::run(&arena, options.lake_delay);
+    }
     options.chart.iter().for_each(|path| arena.ratios.draw(path));
     if let Some(minutes) = options.keep {
         let file = arena.pipeline("NAME").start("earliest").file();
@@ -213,27 +221,30 @@ impl Arena {
     pub fn warm_debezium(&self, connect: &Connect, names: &[String], topics: &[String], written: u64, records: u64) {
         let starts: Vec<_> = names.iter().map(|name| connect.offsets(name)).collect();
         warm_up("Debezium", |pass| {
-            let resume = || names.iter().for_each(|name| connect.resume(name));
-            let cost = self.measure_debezium(connect, topics, written + pass * records, resume);
+            let cost = self.resume_debezium(connect, names, topics, written + pass * records);
             for (name, start) in names.iter().zip(&starts) {
-                connect.stop(name);
                 connect.rewind(name, start);
             }
             cost
         });
     }
 
-    /// This method returns the Connect worker's cost from `start` until the connector has written `records`.
-    pub fn run_debezium(&self, connect: &Connect, name: &str, records: u64, start: impl FnOnce()) -> Cost {
-        let cost = self.measure_debezium(connect, &Sysbench::topics(name), records, start);
-        connect.stop(name);
-        cost
+    pub fn resume_debezium(&self, connect: &Connect, names: &[String], topics: &[String], records: u64) -> Cost {
+        self.run_debezium(connect, names, topics, records, |name| connect.resume(name))
     }
 
-    pub fn measure_debezium(&self, connect: &Connect, topics: &[String], records: u64, start: impl FnOnce()) -> Cost {
+    /// This method starts connectors, and stops them once their topics hold `records`. It returns the worker's cost.
+    pub fn run_debezium(
+        &self,
+        connect: &Connect,
+        names: &[String],
+        topics: &[String],
+        records: u64,
+        start: impl Fn(&str),
+    ) -> Cost {
         let mut written = Reader::offsets_written(&self.kafka, topics);
         let (began, before) = (Instant::now(), connect.usage());
-        start();
+        names.iter().for_each(|name| start(name));
         wait::eventually_within(PATIENCE, "Debezium has written everything", || {
             let written = written();
             if written >= records {
@@ -243,6 +254,7 @@ impl Arena {
             }
         });
         let (wall, after) = (began.elapsed(), connect.usage());
+        names.iter().for_each(|name| connect.stop(name));
         Cost {
             usage: Usage {
                 cpu: after.cpu - before.cpu,

@@ -10,9 +10,20 @@ use testbed::{Audit, Cluster, Fleet, Kafka, Load, MySql};
 
 type Choice = fn(&mut Cluster) -> usize;
 
-pub fn run() {
+#[derive(clap::Args)]
+pub struct Options {
+    /// The round trip between the nodes, and from them to MySQL and Kafka, such as 10ms
+    #[arg(long, value_name = "TIME", default_value = "0s", value_parser = humantime::parse_duration)]
+    delay: Duration,
+}
+
+pub fn run(&Options { delay }: &Options) {
     eprintln!("Starting the servers and three nodes");
-    let mut fleet = Fleet::start();
+    let (servers, kafka) = (
+        [(); 2].map(|()| MySql::start().at_distance(delay)),
+        Kafka::start_at_distance(delay),
+    );
+    let mut fleet = Fleet::start_on(Cluster::start_at_distance(3, delay), servers.each_ref(), &kafka);
     println!(
         "{:28}{:>14}{:>14}{:>13}{:>14}",
         "longest pause, in s", "its tasks", "other tasks", "tasks moved", "others moved"

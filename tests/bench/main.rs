@@ -3,6 +3,7 @@
 mod backlog;
 mod contenders;
 mod demo;
+mod distance;
 mod failover;
 mod kinesis;
 mod lake;
@@ -30,7 +31,7 @@ enum Command {
     /// Tailrace against Debezium: the cost of a copy and of a backlog, then latency
     Compare(contenders::Options),
     /// How long delivery pauses when a node or a primary is lost, or a node is drained
-    Failover,
+    Failover(failover::Options),
     /// 3,000 real tasks on three nodes, through a lost leader, a freeze and a rolling restart
     Scale(scale::Options),
     /// A huge transaction and a frozen broker, with the node's peak memory
@@ -50,7 +51,7 @@ enum Command {
 fn main() {
     match Arguments::parse().command {
         Command::Compare(options) => contenders::compare(&options),
-        Command::Failover => failover::run(),
+        Command::Failover(options) => failover::run(&options),
         Command::Scale(options) => scale::run(&options),
         Command::Repair(options) => repair::run(&options),
         Command::Long(options) => long::run(&options),

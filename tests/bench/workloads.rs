@@ -238,9 +238,7 @@ fn measure(arena: &Arena, connect: &Connect, shape: &Shape, backlog: u64) -> (u6
     let ours = arena.run_tailrace(&pipeline);
     let [warm, measured] = &fleets;
     arena.warm_debezium(connect, warm, &topics(warm), primed, records - primed);
-    let resume = || measured.iter().for_each(|name| connect.resume(name));
-    let theirs = arena.measure_debezium(connect, &topics(measured), records, resume);
-    measured.iter().for_each(|name| connect.stop(name));
+    let theirs = arena.resume_debezium(connect, measured, &topics(measured), records);
     let histories = |prefixes| histories(arena, &topics(prefixes), records);
     assert!(
         histories(&[pipeline.name().to_owned()]) == histories(measured),

@@ -2,9 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use serde_json::Value;
 
+use crate::link::DelayedLink;
 use crate::pipeline::Pipeline;
 use crate::process::Signal;
 use crate::tailrace::{Outcome, Tailrace};
@@ -19,6 +21,8 @@ pub struct Cluster {
     options: Vec<String>,
     /// New nodes run this binary, if not the build under test.
     binary: Option<PathBuf>,
+    /// Nodes reach each other over links with this round trip.
+    round_trip: Duration,
 }
 
 pub struct Node {
@@ -28,6 +32,7 @@ pub struct Node {
     pub zone: String,
     pub data_dir: String,
     frozen: bool,
+    link: Option<DelayedLink>,
 }
 
 /// The keys are `pipeline/shard`.
@@ -53,21 +58,32 @@ impl Cluster {
 
     pub fn start_binary(binary: Option<PathBuf>, size: usize, options: &[&str]) -> Self {
         let options = options.iter().map(|option| option.to_string()).collect();
-        let mut cluster = Self {
-            nodes: Vec::new(),
+        let cluster = Self {
             options,
             binary,
+            ..Self::default()
         };
+        cluster.with_nodes(size)
+    }
+
+    pub fn start_at_distance(size: usize, round_trip: Duration) -> Self {
+        let cluster = Self {
+            round_trip,
+            ..Self::default()
+        };
+        cluster.with_nodes(size)
+    }
+
+    fn with_nodes(mut self, size: usize) -> Self {
         for zone in &ZONES[..size] {
-            cluster.add(zone);
+            self.add(zone);
         }
         wait::until("the voters are chosen", || {
             let voters = |nodes: Vec<Value>| nodes.iter().filter(|node| node["voter"] == true).count();
-            cluster
-                .list("nodes")
+            self.list("nodes")
                 .is_ok_and(|nodes| voters(nodes) == if size == 2 { 1 } else { size })
         });
-        cluster
+        self
     }
 
     /// This method starts a node that founds or joins the cluster, and gives its index.
@@ -84,6 +100,10 @@ impl Cluster {
             .collect::<Vec<_>>()
             .join(",");
         let mut arguments = vec!["node", "--data-dir", &data_dir, "--listen", &address, "--zone", zone];
+        let link = (!self.round_trip.is_zero()).then(|| DelayedLink::to(&address, self.round_trip));
+        if let Some(link) = &link {
+            arguments.extend(["--advertise", link.address()]);
+        }
         if !peers.is_empty() {
             arguments.extend(["--join", &peers]);
         }
@@ -99,6 +119,7 @@ impl Cluster {
             zone: zone.into(),
             data_dir,
             frozen: false,
+            link,
         });
         self.nodes[index].id = self.wait_for_node(index, "up")["id"].as_str().expect("an id").into();
         index
@@ -111,7 +132,7 @@ impl Cluster {
             let nodes = self.list("nodes")?;
             let node = nodes
                 .iter()
-                .find(|node| node["address"] == self.nodes[index].address && node["state"] == state);
+                .find(|node| node["address"] == self.nodes[index].advertised() && node["state"] == state);
             node.cloned().ok_or(format!("{nodes:?}"))
         })
     }
@@ -201,6 +222,10 @@ impl Cluster {
 }
 
 impl Node {
+    fn advertised(&self) -> &str {
+        self.link.as_ref().map_or(&self.address, DelayedLink::address)
+    }
+
     pub fn is_awake(&mut self) -> bool {
         !self.frozen && self.tailrace.process.exit_status().is_none()
     }

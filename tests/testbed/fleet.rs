@@ -18,13 +18,15 @@ pub struct Fleet {
 impl Fleet {
     /// The fleet uses the shared servers.
     pub fn start() -> Self {
-        let (servers, kafka) = (MySql::shared_pair(), Kafka::shared());
+        Self::start_on(Cluster::start(3), MySql::shared_pair(), Kafka::shared())
+    }
+
+    pub fn start_on(mut cluster: Cluster, servers: [&MySql; 2], kafka: &Kafka) -> Self {
         let mut load = Load::create("shop", &servers, 100);
         let names = ["billing", "search", "stats"].map(machine::unique);
         let pipelines = names
             .map(|name| load.pipeline_named(&name).from(&servers).to(kafka))
             .to_vec();
-        let mut cluster = Cluster::start(3);
         for pipeline in &pipelines {
             cluster.apply(pipeline);
         }

@@ -55,8 +55,8 @@ pub fn run(options: &Options) {
     let servers = [(); 3].map(|()| MySql::start());
     let seconds = options.seconds as f64;
     println!(
-        "{:34}{:>10}{:>10}{:>11}{:>10}{:>10}{:>15}",
-        "", "records/s", "of limit", "throttled", "bytes", "in a call", "DMS's formula"
+        "{:34}{:>10}{:>10}{:>11}{:>10}{:>10}{:>15}{:>12}",
+        "", "records/s", "of limit", "throttled", "bytes", "in a call", "DMS's formula", "hot key/s"
     );
     let even = Backlog::write(&[&servers[0]], LIMIT * seconds, 0.0);
     let by_round_trip =
@@ -179,13 +179,15 @@ impl Backlog {
             },
             tally.taken() + tally.throttled(),
         );
+        let whole_run = tally.calls[tally.calls.len() - 1].0 - tally.calls[self.servers].0;
         println!(
-            "{title:34}{measured:>10.0}{:>9.1}%{:>10.1}%{:>10}{:>10}{:>15.0}",
+            "{title:34}{measured:>10.0}{:>9.1}%{:>10.1}%{:>10}{:>10}{:>15.0}{:>12.1}",
             measured / LIMIT * 100.0,
             tally.throttled() as f64 / sent as f64 * 100.0,
             tally.taken_bytes / tally.taken(),
             sent / tally.calls.len(),
-            point.formula()
+            point.formula(),
+            self.changes as f64 * self.hot / whole_run.as_secs_f64()
         );
         point
     }

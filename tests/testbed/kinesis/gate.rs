@@ -17,7 +17,6 @@ use rand::seq::SliceRandom;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
-use tokio::time::sleep_until;
 
 use crate::{machine, wait};
 
@@ -202,13 +201,13 @@ impl Gate {
             state.under_way += usize::from(is_put);
             state.tally.most_calls_at_once = state.tally.most_calls_at_once.max(state.under_way);
         }
-        sleep_until((came + round_trip / 2).into()).await;
+        sleep_until(came + round_trip / 2).await;
         let response = if is_put {
             self.put(&headers, &body).await
         } else {
             self.pass(&headers, &body).await
         };
-        sleep_until((came + round_trip).into()).await;
+        sleep_until(came + round_trip).await;
         self.state.lock().under_way -= usize::from(is_put);
         response
     }
@@ -291,6 +290,14 @@ impl Gate {
             .await
             .expect("kinesalite answers");
         (response.status(), response.json().await.unwrap_or_default())
+    }
+}
+
+/// This function uses a thread, since tokio's timers would add up to a millisecond to each round trip.
+async fn sleep_until(time: Instant) {
+    if time > Instant::now() {
+        let sleep = move || std::thread::sleep(time.saturating_duration_since(Instant::now()));
+        tokio::task::spawn_blocking(sleep).await.unwrap();
     }
 }
 

@@ -3,11 +3,13 @@
 use std::net::TcpStream;
 use std::process::Command;
 use std::sync::LazyLock;
+use std::time::Duration;
 
 use serde_json::{Value, json};
 
 use super::{Lake, python, script};
 use crate::kafka::{AWS_KEY_ID, AWS_SECRET};
+use crate::link::DelayedLink;
 use crate::process::Process;
 use crate::{machine, wait};
 
@@ -95,15 +97,27 @@ impl Seaweed {
     }
 
     pub fn lake(&self) -> Lake {
+        self.lake_at(&format!("http://127.0.0.1:{}", self.catalog_port), &self.s3)
+    }
+
+    /// Tailrace reaches the catalog and S3 over these links, and the testbed's readers stay near.
+    pub fn lake_at_distance(&self, round_trip: Duration) -> (Lake, [DelayedLink; 2]) {
+        let catalog = format!("127.0.0.1:{}", self.catalog_port);
+        let links = [&catalog, self.s3.trim_start_matches("http://")].map(|server| DelayedLink::to(server, round_trip));
+        let [catalog, s3] = links.each_ref().map(|link| format!("http://{}", link.address()));
+        (self.lake_at(&catalog, &s3), links)
+    }
+
+    fn lake_at(&self, catalog: &str, s3: &str) -> Lake {
         let uri = format!("http://127.0.0.1:{}", self.catalog_port);
         let settings =
-            [("type", "rest"), ("uri", &uri), ("prefix", BUCKET)].map(|(key, it)| ("sink.catalog", key, it.into()));
+            [("type", "rest"), ("uri", catalog), ("prefix", BUCKET)].map(|(key, it)| ("sink.catalog", key, it.into()));
         Lake {
             warehouse: format!("s3://{BUCKET}/"),
             catalog: with_s3(json!({"type": "rest", "uri": uri, "prefix": BUCKET}), &self.s3),
             settings: settings
                 .into_iter()
-                .chain([("sink.aws", "s3_endpoint", self.s3.clone())])
+                .chain([("sink.aws", "s3_endpoint", s3.to_owned())])
                 .collect(),
         }
     }

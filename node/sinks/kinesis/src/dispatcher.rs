@@ -221,22 +221,34 @@ impl Dispatcher {
                 self.fail_all(&error);
                 return;
             }
-            let items = self.queues.take(self.limits.records_in_call);
-            let stream = self.stream.clone();
-            for item in &items {
-                self.trackers
-                    .entry(item.attempt)
-                    .and_modify(|tracker| tracker.in_flight += 1);
+            let mut items = self.queues.take(self.limits.records_in_call);
+            // A call is answered sooner the smaller it is, and a hot key sends one record for each answer.
+            if self.calls.len() + 2 <= self.limits.calls {
+                let hot = items.extract_if(.., |item| item.is_hot).collect();
+                self.call(hot, now);
             }
-            self.metrics.calls.increment(1);
-            self.calls.spawn(async move {
-                Call {
-                    answers: stream.put(&items).await,
-                    items,
-                    sent_at: now,
-                }
-            });
+            self.call(items, now);
         }
+    }
+
+    fn call(&mut self, items: Vec<QueuedRecord>, now: Instant) {
+        if items.is_empty() {
+            return;
+        }
+        let stream = self.stream.clone();
+        for item in &items {
+            self.trackers
+                .entry(item.attempt)
+                .and_modify(|tracker| tracker.in_flight += 1);
+        }
+        self.metrics.calls.increment(1);
+        self.calls.spawn(async move {
+            Call {
+                answers: stream.put(&items).await,
+                items,
+                sent_at: now,
+            }
+        });
     }
 
     fn handle_response(

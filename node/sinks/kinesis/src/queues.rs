@@ -17,6 +17,7 @@ use crate::rate_limiter::{self, RateLimiter};
 
 /// This is half of what Kinesis allows now, and all that it and its emulators once did. A larger record goes alone.
 const CALL_BYTES: usize = 5 << 20;
+const HOT_FOLLOWERS: usize = 8;
 /// A record takes this much memory here beyond its bytes.
 const BOOKKEEPING: usize = 256;
 
@@ -35,6 +36,8 @@ pub struct QueuedRecord {
     arrival: u64,
     /// The record has waited for its key already, and others may wait for it.
     is_urgent: bool,
+    /// So many records wait for this one that its key's pace holds the task back.
+    pub is_hot: bool,
 }
 
 impl QueuedRecord {
@@ -49,6 +52,7 @@ impl QueuedRecord {
             data,
             arrival: 0,
             is_urgent: false,
+            is_hot: false,
         }
     }
 
@@ -195,9 +199,11 @@ impl Queues {
         let Entry::Occupied(mut queue) = self.followers.entry(item.queue()) else {
             return;
         };
+        let is_hot = queue.get().len() >= HOT_FOLLOWERS;
         match queue.get_mut().pop_front() {
             Some(next) => self.make_ready(QueuedRecord {
                 is_urgent: true,
+                is_hot,
                 ..next
             }),
             None => drop(queue.remove()),

@@ -2,7 +2,7 @@
 //!
 //! The limiter starts at the shard's whole limit. Throttling means that others write there too, so the limiter cuts its
 //! share and then grows it again, slowly at first. Writers that all do so come to share the limit, without knowing of
-//! each other.
+//! each other. The rates of growth were chosen by a search on a simulation like that of the tests below.
 
 use std::time::{Duration, Instant};
 
@@ -45,6 +45,8 @@ pub struct RateLimiter {
     credit: [f64; 2],
     refilled_at: Instant,
     cut_at: Instant,
+    /// Since the last cut, calls have gone unthrottled for this long, less the time that an answer takes.
+    unthrottled: Duration,
     sample: Sample,
     /// This was the share before the present run of cuts.
     before_cuts: Option<f64>,
@@ -64,6 +66,7 @@ impl RateLimiter {
             credit: [MOST_CREDIT; 2],
             refilled_at: now,
             cut_at: now,
+            unthrottled: Duration::ZERO,
             sample,
             before_cuts: None,
             background: 0.0,
@@ -77,11 +80,22 @@ impl RateLimiter {
     pub fn refill(&mut self, now: Instant) {
         let elapsed = now.duration_since(self.refilled_at).as_secs_f64();
         self.refilled_at = now;
-        let calm = now.duration_since(self.cut_at).as_secs_f64().min(10.0);
-        self.share = (self.share + elapsed * (0.04 * self.share + 0.0015) * (1.0 + calm)).min(1.0);
+        self.share = (self.share + elapsed * self.growth(now)).min(1.0);
         self.credit = self
             .credit
             .map(|credit| (credit + elapsed * self.share).min(MOST_CREDIT * self.share));
+    }
+
+    /// This method returns by how much the share grows in a second.
+    fn growth(&self, now: Instant) -> f64 {
+        let share = self.share;
+        let calm = now.duration_since(self.cut_at).as_secs_f64().min(10.0);
+        // The root and the constant let small shares gain on large ones.
+        let steady = (0.07 * share + 0.005 * share.sqrt() + 0.0005) * (1.0 + calm);
+        // A shard that is full throttles each writer again soon, though later the smaller its share is. If that does not
+        // happen, another writer has stopped, and its share is taken before the shard's allowance of a second is lost.
+        let overdue = self.unthrottled.as_secs_f64() - (0.3 + 0.035 / share);
+        steady + share * (20.0 * overdue).clamp(0.0, 5.0)
     }
 
     /// An urgent record may use the next portion early.
@@ -125,6 +139,9 @@ impl RateLimiter {
             self.background *= 0.998;
         } else {
             self.background *= 0.9;
+            self.unthrottled = sent_at
+                .duration_since(self.cut_at)
+                .saturating_sub(now.duration_since(sent_at));
             if now.duration_since(self.cut_at) > SAMPLE_TIME {
                 self.before_cuts = None;
             }
@@ -140,9 +157,10 @@ impl RateLimiter {
             return;
         }
         self.before_cuts = (throttled_part < 0.5).then_some(before);
-        self.share = (self.share * (1.0 - 1.5 * throttled_part).max(0.5)).max(LEAST_SHARE);
+        self.share = (self.share * (1.0 - 1.3 * throttled_part).max(0.45)).max(LEAST_SHARE);
         self.credit = self.credit.map(|credit| credit.min(0.0));
         self.cut_at = now;
+        self.unthrottled = Duration::ZERO;
     }
 }
 
@@ -208,6 +226,19 @@ mod tests {
         }
         let (used, throttled) = contend(50, 20, 0.0);
         assert!(used > 0.9 && throttled < 0.15, "{used} used, {throttled} throttled");
+    }
+
+    #[test]
+    fn a_writer_takes_the_whole_shard_within_a_second_and_a_half_of_its_last_throttle() {
+        let start = Instant::now();
+        let mut limiter = RateLimiter::new(start);
+        for tick in 0..24 {
+            let (sent_at, throttled) = (start + TICK * tick, if tick < 2 { 50 } else { 0 });
+            limiter.refill(sent_at);
+            limiter.answered(sent_at, sent_at + Duration::from_millis(20), 50, throttled);
+            assert!(tick != 2 || limiter.share() < 0.25);
+        }
+        assert_eq!(limiter.share(), 1.0);
     }
 
     #[test]

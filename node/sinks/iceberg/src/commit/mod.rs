@@ -35,7 +35,9 @@ use crate::plan::{Plan, TableWork, Target, WorkList};
 use crate::queue::PlanQueue;
 use crate::write::SharedWriter;
 
-const TABLES_AT_ONCE: usize = 4;
+/// A commit mostly waits for the catalog and the store.
+const COMMITS_AT_ONCE: usize = 16;
+const UPKEEPS_AT_ONCE: usize = 4;
 
 pub struct Committer {
     shared: Arc<SharedWriter>,
@@ -144,7 +146,7 @@ impl Committer {
             }
         }
         let outcomes: Vec<_> = stream::iter(commits)
-            .buffer_unordered(TABLES_AT_ONCE)
+            .buffer_unordered(COMMITS_AT_ONCE)
             .boxed()
             .collect()
             .await;
@@ -263,7 +265,7 @@ impl Committer {
             );
         }
         stream::iter(jobs)
-            .buffer_unordered(TABLES_AT_ONCE)
+            .buffer_unordered(UPKEEPS_AT_ONCE)
             .boxed()
             .collect::<()>()
             .await;

@@ -8,6 +8,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use futures_util::future::OptionFuture;
 use futures_util::{StreamExt, TryStreamExt, stream};
 pub use grants::{CredentialSource, VendedCredentials};
 use object_store::buffered::BufWriter;
@@ -19,12 +20,18 @@ pub use s3::http_client;
 use tailrace_aws::Aws;
 use tailrace_change::{Error, ErrorKind, Result, causes};
 use tokio::io::AsyncWriteExt;
+use tokio::sync::Semaphore;
 
 use crate::error::cannot;
+
+const READ_BUFFER: usize = 1 << 20;
+const LARGE_UPLOADS_AT_ONCE: usize = 4;
 
 pub struct Store {
     local: Arc<dyn ObjectStore>,
     s3: S3,
+    /// Each upload of a file above [`READ_BUFFER`] holds up to 16 MB.
+    large_uploads: Semaphore,
 }
 
 /// This function returns the bucket, or none for a local file, and the path. Writers spell the same place in several
@@ -63,6 +70,7 @@ impl Store {
         Self {
             local: Arc::new(LocalFileSystem::new().with_fsync(true)),
             s3: S3::new(aws, endpoint),
+            large_uploads: Semaphore::new(LARGE_UPLOADS_AT_ONCE),
         }
     }
 
@@ -142,7 +150,9 @@ impl Store {
     pub async fn upload(&self, location: &str, mut file: std::fs::File) -> Result<()> {
         let (store, path) = self.find(location).await?;
         file.seek(SeekFrom::Start(0)).map_err(cannot("read a scratch file"))?;
-        let mut from = tokio::io::BufReader::with_capacity(1 << 20, tokio::fs::File::from_std(file));
+        let length = file.metadata().map_err(cannot("read a scratch file"))?.len() as usize;
+        let _turn = OptionFuture::from((length > READ_BUFFER).then(|| self.large_uploads.acquire())).await;
+        let mut from = tokio::io::BufReader::with_capacity(length.min(READ_BUFFER), tokio::fs::File::from_std(file));
         let mut to = BufWriter::with_capacity(store, path, 5 << 20).with_max_concurrency(2);
         tokio::io::copy_buf(&mut from, &mut to)
             .await

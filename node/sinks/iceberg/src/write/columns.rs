@@ -10,7 +10,7 @@ use crate::config::Mode;
 use crate::error::TableError;
 use crate::routing::TableRoute;
 use crate::schema::names::is_secondary;
-use crate::schema::{Binding, ColumnLineage, Layout};
+use crate::schema::{Binding, ColumnLineage, Layout, Mapping};
 
 impl TaskWriter {
     /// This method brings every table that the source feeds up to date, after which its DDL can be forgotten.
@@ -34,36 +34,45 @@ impl TaskWriter {
         lineage: &ColumnLineage,
         keeps_required: bool,
     ) -> Result<Arc<Layout>, TableError> {
-        let shared = &self.shared;
-        let warehouse = &self.shared.warehouse;
-        let is_alone = self.is_alone(source);
-        let bound = async {
-            let binding = Binding {
-                warehouse,
-                target,
-                source,
-                lineage,
-                previous: None,
-                is_alone,
-                keeps_required,
-            };
-            let previous = if is_mapped(source) {
-                self.mappings.get(shared, &self.token.shard, &binding).await?
-            } else {
-                None
-            };
-            shared
-                .layout_cache
-                .layout(&Binding {
-                    previous: previous.as_deref(),
-                    ..binding
-                })
-                .await
-        };
-        let layout = shared.classify_failure(target, bound.await).await?;
-        shared.require_storable(&layout).await?;
+        let found = self.layout_of(source, target, lineage, keeps_required).await;
+        let (layout, previous) = self.shared.classify_failure(target, found).await?;
+        if let Some(previous) = previous {
+            self.mappings.keep(&source.name, target, previous);
+        }
+        self.shared.require_storable(&layout).await?;
         self.record_target(source, &layout).await?;
         Ok(layout)
+    }
+
+    /// This method returns the layout, and the shard's mapping from which it follows.
+    pub(super) async fn layout_of(
+        &self,
+        source: &TableSchema,
+        target: &TableName,
+        lineage: &ColumnLineage,
+        keeps_required: bool,
+    ) -> Result<(Arc<Layout>, Option<Arc<Mapping>>), TableError> {
+        let binding = Binding {
+            warehouse: &self.shared.warehouse,
+            target,
+            source,
+            lineage,
+            previous: None,
+            is_alone: self.is_alone(source),
+            keeps_required,
+        };
+        let previous = if is_mapped(source) {
+            self.mappings
+                .previous(&self.shared, &self.token.shard, &binding)
+                .await?
+        } else {
+            None
+        };
+        let binding = Binding {
+            previous: previous.as_deref(),
+            ..binding
+        };
+        Ok((self.shared.layout_cache.layout(&binding).await?, previous))
     }
 
     /// This method says whether no other shard or table can feed the source's targets.

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tailrace_change::{Column, Result, TableName};
@@ -54,6 +54,14 @@ impl CachedLayout {
 impl LayoutCache {
     fn of(&self, target: &TableName) -> Arc<tokio::sync::Mutex<CachedTable>> {
         self.targets.lock().entry(target.clone()).or_default().clone()
+    }
+
+    /// A table that another task is just asking about counts as not fresh.
+    pub fn is_fresh(&self, target: &TableName, interval: Duration) -> bool {
+        let is_fresh = |known: &CachedLayout| known.since.elapsed() < interval;
+        self.of(target)
+            .try_lock()
+            .is_ok_and(|cached| cached.known.iter().any(is_fresh))
     }
 
     /// A layout lasts for an interval, after which others' changes to the table are seen.

@@ -37,22 +37,28 @@ impl ShardMappings {
         }
     }
 
-    pub async fn get(
-        &mut self,
+    /// This method returns the mapping by which the shard last wrote the binding's source to its target.
+    pub async fn previous(
+        &self,
         shared: &SharedWriter,
         shard: &str,
         binding: &Binding<'_>,
     ) -> Result<Option<Arc<Mapping>>, TableError> {
         let key = (binding.source.name.to_string(), binding.target.clone());
-        if let Some(resumed) = self.resumed
-            && !self.known.contains_key(&key)
-        {
-            let recorded = shared.layout_cache.recorded(binding, resumed).await?;
-            if let Some(mapping) = recorded.get(shard, &key.0) {
-                self.known.insert(key.clone(), Arc::new(mapping.clone()));
+        match (self.known.get(&key), self.resumed) {
+            (None, Some(resumed)) => {
+                let recorded = shared.layout_cache.recorded(binding, resumed).await?;
+                Ok(recorded.get(shard, &key.0).cloned().map(Arc::new))
             }
+            (known, _) => Ok(known.cloned()),
         }
-        Ok(self.known.get(&key).cloned())
+    }
+
+    /// The committer already has the previous mapping, so [`Self::set`] does not count it as new.
+    pub fn keep(&mut self, source: &TableName, target: &TableName, previous: Arc<Mapping>) {
+        self.known
+            .entry((source.to_string(), target.clone()))
+            .or_insert(previous);
     }
 
     /// This method returns whether the committer must be told.

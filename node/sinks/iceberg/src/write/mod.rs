@@ -13,6 +13,7 @@ mod layout_cache;
 mod mappings;
 mod partial_images;
 mod pending_files;
+mod prefetch;
 pub mod rows;
 mod shared_writer;
 mod splits;

@@ -26,6 +26,7 @@ static WAITING_BYTES: AtomicUsize = AtomicUsize::new(0);
 pub const MOST_ROWS: usize = 2_000_000;
 const MOST_FILES: usize = 2000;
 const MOST_MAPPINGS: usize = 5000;
+const FILES_AT_ONCE: usize = 16;
 
 pub enum PlanItem {
     /// Rows without a partition are the keys of deleted rows.
@@ -213,7 +214,7 @@ impl PendingFiles {
             file.store(warehouse, names).map_err(|error| (name, error))
         };
         let files = stream::iter(std::mem::take(&mut self.files)).map(store);
-        let stored: Vec<_> = files.buffered(4).boxed().try_collect().await?;
+        let stored: Vec<_> = files.buffered(FILES_AT_ONCE).boxed().try_collect().await?;
         let mut tables = BTreeMap::new();
 
         for (layout, file) in stored.into_iter().flatten() {

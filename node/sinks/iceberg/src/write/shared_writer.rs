@@ -7,7 +7,7 @@ use std::time::Instant;
 use parking_lot::Mutex;
 use tailrace_change::{Error, ErrorKind, Result};
 use tailrace_connector::{Ack, CheckpointAdvance, CommitQueue, FencingToken, Progress};
-use tokio::sync::{Notify, OnceCell, watch};
+use tokio::sync::{Notify, OnceCell, Semaphore, watch};
 
 use super::layout_cache::LayoutCache;
 use super::mappings::ShardMappings;
@@ -26,6 +26,7 @@ use crate::warehouse::Warehouse;
 
 /// With this many plans submitted and not yet in their tables, reading waits.
 pub const MOST_AHEAD: usize = 8;
+const RESOLVING_AT_ONCE: usize = 4;
 
 /// All of a pipeline's tasks on one node write through this.
 pub struct SharedWriter {
@@ -38,6 +39,8 @@ pub struct SharedWriter {
     pub splits: SplitWatch,
     pub watch: TableWatcher,
     pub fence: Fence,
+    /// A commit holds a permit while it finds the rows to delete, which takes far more memory than the rest of it.
+    pub resolving: Semaphore,
     /// At this time a search found that no shard's checkpoint names a folder.
     pub(super) folder_search: tokio::sync::Mutex<Option<Instant>>,
     pub(super) layout_cache: LayoutCache,
@@ -73,6 +76,7 @@ impl SharedWriter {
             fence: Fence::new(pipeline),
             folder_search: Default::default(),
             layout_cache: LayoutCache::default(),
+            resolving: Semaphore::new(RESOLVING_AT_ONCE),
             listed: Default::default(),
             names: OnceCell::new(),
             submitting: Default::default(),

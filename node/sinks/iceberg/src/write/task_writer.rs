@@ -54,6 +54,7 @@ impl SinkWriter for TaskWriter {
         self.shared.wait_for_room().await;
         self.check_targets(&batch, checkpointer).await?;
         self.retry_denied().await;
+        self.prefetch_layouts(&batch).await;
         self.is_cascaded = false;
         let mut items = Vec::new();
         let mut start = 0;

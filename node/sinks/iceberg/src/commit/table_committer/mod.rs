@@ -274,6 +274,7 @@ impl TableCommitter {
                 manifest_cache: &self.manifest_cache,
             };
             if due.iter().copied().any(may_delete_rows) {
+                let _turn = shared.resolving.acquire().await;
                 let added: Vec<_> = edit.added.iter().map(|(file, _)| file.clone()).collect();
                 let already = self.deletes.update(&warehouse.store, &self.manifest_cache).await?;
                 let mut newly = self.mirror.resolve(&attempt, &due, &added).await?;

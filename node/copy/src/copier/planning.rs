@@ -1,14 +1,16 @@
 //! This module chooses what a round reads.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
+use futures_util::future::join_all;
 use tailrace_change::{Batch, ControlEvent, Error, ErrorKind, Result, TableName, now_micros};
 use tailrace_connector::ScanExtent;
 
 use super::{Copier, OpenTable, deliver, progress_of};
 use crate::schedule::Purpose;
 use crate::state::Replacing;
-use crate::{ChangeLog, ChunkSize, KeyRange, Lookup, Table, TableReader};
+use crate::{ChangeLog, ChunkSize, Key, KeyRange, Lookup, Table, TableReader};
 
 /// A table's first chunk is small, since nothing has yet shown how wide its rows are.
 const FIRST_CHUNK_ROWS: usize = 256;
@@ -67,6 +69,8 @@ pub struct Plan<L, D> {
     pub failures: Vec<Failure>,
     /// Rows of a table without a key have been sent, so the round must be completed.
     pub has_sent: bool,
+    /// These tables' last keys were read in this round, together with their definitions.
+    last_keys: HashMap<TableName, Option<Key>>,
 }
 
 impl<L, D> Plan<L, D> {
@@ -79,6 +83,7 @@ impl<L, D> Plan<L, D> {
             keyed_rows: Vec::new(),
             failures: Vec::new(),
             has_sent: false,
+            last_keys: HashMap::new(),
         }
     }
 
@@ -121,6 +126,7 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
         }
         let reads = self.choose_reads(log);
         let connections = self.connections.len();
+        self.open_tables(log, &reads, plan).await?;
         for (index, (purpose, name)) in reads.iter().enumerate() {
             let share = connections / reads.len() + usize::from(index < connections % reads.len());
             match self.plan_table(log, *purpose, name, share, plan).await {
@@ -198,6 +204,45 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
         let Some(table) = self.reader.describe(&mut self.connections[0], name).await? else {
             return Ok(None);
         };
+        Ok(Some(self.keep_open(name, table)))
+    }
+
+    /// A small table takes more round trips to open than to read. So each new table of a round is opened on a connection
+    /// of its own.
+    async fn open_tables(
+        &mut self,
+        log: &mut L,
+        reads: &[(Purpose, TableName)],
+        plan: &mut Plan<L, R::Details>,
+    ) -> Result<(), Failure> {
+        let mut new = Vec::new();
+        for (purpose, name) in reads {
+            let Some(progress) = progress_of(&mut self.schedule, log, *purpose, name) else {
+                continue;
+            };
+            if progress.key.is_none() && !self.tables.contains_key(name) {
+                new.push((*purpose, name));
+            }
+            if progress.replacing == Some(Replacing::Unannounced) {
+                progress.replacing = Some(Replacing::Announced);
+                let announced = announce_copy(log, name).await;
+                announced.map_err(|error| Activity::Reading(*purpose).failed(name, error))?;
+            }
+        }
+        let mut openings = Vec::new();
+        for (connection, (_, name)) in self.connections.iter_mut().zip(&new) {
+            openings.push(open_table::<L, R>(&self.reader, connection, name));
+        }
+        for ((purpose, name), opened) in new.iter().zip(join_all(openings).await) {
+            if let Some((table, last_key)) = opened.map_err(|error| Activity::Reading(*purpose).failed(name, error))? {
+                self.keep_open(name, table);
+                plan.last_keys.insert((*name).clone(), last_key);
+            }
+        }
+        Ok(())
+    }
+
+    fn keep_open(&mut self, name: &TableName, table: Table<R::Details>) -> Arc<Table<R::Details>> {
         let table = Arc::new(table);
         let open = OpenTable {
             table: table.clone(),
@@ -207,7 +252,7 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
             read_at: None,
         };
         self.tables.insert(name.clone(), open);
-        Ok(Some(table))
+        table
     }
 
     fn largest_chunk(&self, log: &L) -> ChunkSize {
@@ -240,12 +285,8 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
         connections: usize,
         plan: &mut Plan<L, R::Details>,
     ) -> Result<Vec<Job<R::Details>>> {
-        let Some(progress) = progress_of(&mut self.schedule, log, purpose, name) else {
+        if progress_of(&mut self.schedule, log, purpose, name).is_none() {
             return Ok(Vec::new());
-        };
-        if progress.replacing == Some(Replacing::Unannounced) {
-            progress.replacing = Some(Replacing::Announced);
-            announce_copy(log, name).await?;
         }
         let Some(table) = self.describe(name).await? else {
             return Ok(Vec::new());
@@ -283,7 +324,8 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
         if purpose == Purpose::Copy && self.read_ahead.is_none() {
             self.read_moved_rows(log, &table, plan).await?;
         }
-        self.plan_ranges(log, purpose, &table, is_start, connections).await
+        self.plan_ranges(log, purpose, &table, is_start, connections, plan)
+            .await
     }
 
     /// This method bounds the table at its start, and splits its ranges until each connection has one.
@@ -294,6 +336,7 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
         table: &Arc<Table<R::Details>>,
         is_start: bool,
         connections: usize,
+        plan: &mut Plan<L, R::Details>,
     ) -> Result<Vec<Job<R::Details>>> {
         let name = &table.schema.name;
         let largest = self.largest_chunk(log);
@@ -313,7 +356,10 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
             ..largest
         };
         if is_start {
-            let last = self.reader.last_key(connection, table).await?;
+            let last = match plan.last_keys.remove(name) {
+                Some(last) => last,
+                None => self.reader.last_key(connection, table).await?,
+            };
             progress.ranges = Vec::from_iter(last.map(|upto| KeyRange {
                 after: Vec::new(),
                 upto,
@@ -414,6 +460,23 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
             }
         }
     }
+}
+
+/// This function returns a table's definition and, if it has a key and a row, its last key.
+async fn open_table<L: ChangeLog, R: TableReader<L>>(
+    reader: &R,
+    connection: &mut R::Connection,
+    name: &TableName,
+) -> Result<Option<(Table<R::Details>, Option<Key>)>> {
+    let Some(table) = reader.describe(connection, name).await? else {
+        return Ok(None);
+    };
+    let last_key = if table.schema.key.is_empty() {
+        None
+    } else {
+        reader.last_key(connection, &table).await?
+    };
+    Ok(Some((table, last_key)))
 }
 
 /// This function tells the sink that every row of the table will be sent again.

@@ -19,7 +19,8 @@ use super::{Host, Session, split_address, tls};
 use crate::config::{Tls, TlsMode};
 
 const DOING: &str = "read its binlog";
-const IDENTITY: &str = "SHOW GLOBAL VARIABLES WHERE Variable_name IN ('server_id', 'server_uuid')";
+/// MariaDB has no UUID, and skips the comment. `SHOW VARIABLES` would cost the server ten times as much.
+const IDENTITY: &str = "SELECT CONCAT_WS(' ', @@server_id /*!80000 , @@server_uuid */)";
 /// An address may lead to several servers in turn.
 const MAX_CONNECTS: usize = 8;
 const LARGEST_PACKET: u32 = 1 << 30;
@@ -27,13 +28,15 @@ const UTF8MB4_GENERAL_CI: u8 = 45;
 
 /// This function runs `setup`, and asks the session's server for its binlog.
 pub async fn dump(mut session: Session, setup: &str, request: BinlogRequest<'_>) -> tailrace_change::Result<Packets> {
-    let identity: Vec<(String, String)> = session.query(DOING, IDENTITY).await?;
+    let identity: String = session.first(DOING, IDENTITY).await?;
+    // The value is shorter than 251 bytes, so its length takes one.
+    let row = [&[identity.len() as u8][..], identity.as_bytes()].concat();
     let host = session.host.clone();
     drop(session);
     let limit = host.login.config.read_timeout;
     for _ in 0..MAX_CONNECTS {
         let mut packets = connect(&host).await?;
-        if host.within(limit, DOING, packets.query(IDENTITY)).await? == as_rows(&identity) {
+        if host.within(limit, DOING, packets.query(IDENTITY)).await? == [&*row] {
             host.within(limit, DOING, start(&mut packets, setup, &request)).await?;
             return Ok(packets);
         }
@@ -44,15 +47,6 @@ pub async fn dump(mut session: Session, setup: &str, request: BinlogRequest<'_>)
         cause,
         "If this repeats, list each server by an address of its own.",
     ))
-}
-
-/// Each value is shorter than 251 bytes, so its length takes one.
-fn as_rows(variables: &[(String, String)]) -> Vec<Vec<u8>> {
-    let field = |text: &str| [&[text.len() as u8][..], text.as_bytes()].concat();
-    variables
-        .iter()
-        .map(|(name, value)| [field(name), field(value)].concat())
-        .collect()
 }
 
 async fn start(packets: &mut Packets, setup: &str, request: &BinlogRequest<'_>) -> Result<()> {

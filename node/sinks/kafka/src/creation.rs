@@ -3,6 +3,8 @@
 //! Managed services refuse some settings. So a request that is refused is made again with fewer of Tailrace's own, and
 //! never with fewer of the user's.
 
+use std::collections::{HashMap, HashSet};
+
 use rdkafka::admin::{NewTopic, ResourceSpecifier, TopicReplication};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use tailrace_change::{Error, ErrorKind, Result};
@@ -18,12 +20,26 @@ const CHECKPOINT_TUNING: [(&str, &str); 3] = [
     ("segment.ms", "600000"),
 ];
 
+/// Each partition and each setting is a record of the controller's, which takes 10,000 in a request. Far fewer are sent,
+/// since the brokers must make the partitions' files before a write to them times out.
+const MOST_RECORDS: usize = 500;
+const ASSUMED_PARTITIONS: usize = 10;
+
 type Settings = Vec<(String, String)>;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Content {
     Checkpoints,
     Records { is_keyless: bool },
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct TopicRequest {
+    name: String,
+    /// The brokers' default is asked for as -1.
+    partitions: i32,
+    settings: Settings,
+    validate_only: bool,
 }
 
 /// The controller gives one of these answers about a topic.
@@ -39,25 +55,25 @@ impl Topics {
         let admin = self.admin()?;
         let config = &self.clients.config.topics;
         let doing = format!("create topic {name}");
-        let options = options()
-            .operation_timeout(Some(REQUEST_TIMEOUT))
-            .validate_only(validate_only);
         let partitions = match content {
             Content::Checkpoints => 1,
             Content::Records { .. } => config.partitions.map_or(-1, |count| count.get().into()),
         };
         let mut refusal = Code::Fail;
         for settings in self.settings_to_try(&admin, content).await? {
-            let replication = TopicReplication::Fixed(config.replication.map_or(-1, |count| count.get().into()));
-            let mut topic = NewTopic::new(name, partitions, replication);
-            topic
-                .config
-                .extend(settings.iter().map(|(key, value)| (key.as_str(), value.as_str())));
-            let results = admin.create_topics([&topic], &options).await;
-            let results = results.map_err(|error| self.explain(&admin, &doing, &error))?;
-            refusal = match results.into_iter().find_map(Result::err) {
-                None | Some((_, Code::TopicAlreadyExists)) => return Ok(()),
-                Some((_, code)) => code,
+            let request = TopicRequest {
+                name: name.to_owned(),
+                partitions,
+                settings,
+                validate_only,
+            };
+            refusal = match self
+                .creations
+                .ask(request, |all| self.create_together(&admin, all))
+                .await?
+            {
+                None | Some(Code::TopicAlreadyExists) => return Ok(()),
+                Some(code) => code,
             };
             if !matches!(
                 refusal,
@@ -67,6 +83,49 @@ impl Topics {
             }
         }
         Err(self.explain_refusal(&admin, &doing, content, refusal))
+    }
+
+    /// This method sends as many of the requests as may go together, and returns the code of each that is refused.
+    async fn create_together(
+        &self,
+        admin: &Admin,
+        requests: Vec<TopicRequest>,
+    ) -> Result<HashMap<TopicRequest, Option<Code>>> {
+        let requests = first_batch(requests);
+        let replication = self
+            .clients
+            .config
+            .topics
+            .replication
+            .map_or(-1, |count| count.get().into());
+        let mut topics = Vec::new();
+        for TopicRequest {
+            name,
+            partitions,
+            settings,
+            ..
+        } in &requests
+        {
+            let mut topic = NewTopic::new(name, *partitions, TopicReplication::Fixed(replication));
+            topic
+                .config
+                .extend(settings.iter().map(|(key, value)| (key.as_str(), value.as_str())));
+            topics.push(topic);
+        }
+        let TopicRequest {
+            name, validate_only, ..
+        } = &requests[0];
+        let options = options()
+            .operation_timeout(Some(REQUEST_TIMEOUT))
+            .validate_only(*validate_only);
+        let results = admin.create_topics(&topics, &options).await;
+        let results = results.map_err(|error| self.explain(admin, &format!("create topic {name}"), &error))?;
+        let refusals: HashMap<_, _> = results.into_iter().filter_map(Result::err).collect();
+        let with_refusal = |request: TopicRequest| {
+            let refusal = refusals.get(&request.name).copied();
+            (request, refusal)
+        };
+        Ok(requests.into_iter().map(with_refusal).collect())
     }
 
     fn explain_refusal(&self, admin: &Admin, doing: &str, content: Content, code: Code) -> TopicError {
@@ -207,6 +266,19 @@ impl Topics {
     }
 }
 
+/// This function keeps the first request, and those that may go with it. The controller compares a name only with those
+/// that it already has, so two that differ only in `.` and `_` must not go together.
+fn first_batch(mut requests: Vec<TopicRequest>) -> Vec<TopicRequest> {
+    let validate_only = requests[0].validate_only;
+    let (mut names, mut records) = (HashSet::new(), 0);
+    requests.retain(|request| {
+        records += request.partitions.try_into().unwrap_or(ASSUMED_PARTITIONS) + request.settings.len() + 1;
+        let fits = names.is_empty() || records <= MOST_RECORDS;
+        fits && request.validate_only == validate_only && names.insert(request.name.replace('.', "_"))
+    });
+    requests
+}
+
 /// This function returns a majority, unless the broker's default already asks for more than one copy. With fewer than
 /// three replicas, a majority would stop all writes whenever one broker restarts.
 fn min_in_sync(replicas: Option<u32>, default: Option<u32>) -> Option<u32> {
@@ -217,6 +289,25 @@ fn min_in_sync(replicas: Option<u32>, default: Option<u32>) -> Option<u32> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn names_that_collide_and_too_many_partitions_go_in_separate_requests() {
+        let batch = |topics: &[(&str, i32)]| {
+            let request = |&(name, partitions): &(&str, i32)| TopicRequest {
+                name: name.into(),
+                partitions,
+                settings: Vec::new(),
+                validate_only: false,
+            };
+            Vec::from_iter(
+                first_batch(topics.iter().map(request).collect())
+                    .into_iter()
+                    .map(|it| it.name),
+            )
+        };
+        assert_eq!(batch(&[("a.b", 1), ("a_b", 1), ("c", -1)]), ["a.b", "c"]);
+        assert_eq!(batch(&[("a", 9000), ("b", 1)]), ["a"]);
+    }
 
     #[test]
     fn a_topic_asks_for_a_majority_only_where_it_can_spare_a_broker_and_the_default_is_weak() {

@@ -12,6 +12,7 @@ mod checkpoints;
 mod chunk;
 mod client;
 mod client_cache;
+mod coalescer;
 mod commit_loop;
 mod commit_pacing;
 mod config;

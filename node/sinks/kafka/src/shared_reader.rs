@@ -14,6 +14,8 @@ pub struct SharedReader {
     clients: Arc<Clients>,
     purpose: Purpose,
     reader: ClientCache<Mutex<Option<Reader>>>,
+    /// Callers wait here, and not each on a thread of its own.
+    turn: tokio::sync::Mutex<()>,
 }
 
 impl SharedReader {
@@ -22,6 +24,7 @@ impl SharedReader {
             clients,
             purpose,
             reader: ClientCache::default(),
+            turn: Default::default(),
         }
     }
 
@@ -29,6 +32,7 @@ impl SharedReader {
         &self,
         read: impl FnOnce(&Reader) -> Result<T, TopicError> + Send + 'static,
     ) -> Result<T, TopicError> {
+        let _turn = self.turn.lock().await;
         let slot = self.reader.get(|| Ok(Mutex::default()))?;
         let clients = self.clients.clone();
         let purpose = self.purpose;

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use rdkafka::admin::{AdminClient, AdminOptions};
-use rdkafka::error::KafkaError;
+use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use tailrace_change::{Error, ErrorKind, Result};
 use tailrace_connector::format::require_topic_name;
 use tailrace_kafka::Polling;
@@ -15,7 +15,8 @@ use tokio::sync::OnceCell;
 
 use crate::client::{Clients, KafkaContext, REQUEST_TIMEOUT, blocking};
 use crate::client_cache::ClientCache;
-use crate::creation::Content;
+use crate::coalescer::Coalescer;
+use crate::creation::{Content, TopicRequest};
 use crate::topic::Topic;
 use crate::topic_error::TopicError;
 
@@ -40,6 +41,8 @@ pub struct Topics {
     pub clients: Arc<Clients>,
     /// New topics ask for this many replicas in sync, if for any.
     pub min_in_sync: OnceCell<Option<u32>>,
+    pub creations: Coalescer<TopicRequest, Option<Code>>,
+    lookups: Coalescer<String, Result<Arc<Topic>, ResponseError>>,
     admin: ClientCache<AdminClient<KafkaContext>>,
     known: Mutex<HashMap<String, Arc<Topic>>>,
     write_refusals: Mutex<HashMap<String, (Instant, Error)>>,
@@ -53,6 +56,8 @@ impl Topics {
         Arc::new(Self {
             clients,
             min_in_sync: OnceCell::new(),
+            creations: Coalescer::default(),
+            lookups: Coalescer::default(),
             admin: ClientCache::default(),
             known: Mutex::default(),
             write_refusals: Mutex::default(),
@@ -153,10 +158,10 @@ impl Topics {
                 "Give the table another topic in format.routes.",
             ))
         })?;
-        match self.look_up(&[name]).await?.remove(name) {
-            Some(Ok(topic)) => Ok(Some(topic)),
-            None | Some(Err(ResponseError::UnknownTopicOrPartition | ResponseError::LeaderNotAvailable)) => Ok(None),
-            Some(Err(code)) => {
+        match self.lookups.ask(name.to_owned(), |names| self.look_up(names)).await? {
+            Ok(topic) => Ok(Some(topic)),
+            Err(ResponseError::UnknownTopicOrPartition | ResponseError::LeaderNotAvailable) => Ok(None),
+            Err(code) => {
                 let explained = self.clients.explain_refusal(&format!("look up topic {name}"), code);
                 Err(match code {
                     ResponseError::TopicAuthorizationFailed | ResponseError::InvalidTopicException => {
@@ -169,19 +174,19 @@ impl Topics {
     }
 
     /// This method fills the cache for many topics in two round trips. [`Self::find`] tells what is wrong with any.
-    pub async fn prefetch(&self, names: &[&str]) -> Result<()> {
-        let mut unknown = names.to_vec();
-        unknown.retain(|name| require_topic_name("topic", name).is_ok() && !self.known.lock().contains_key(*name));
-        unknown.sort_unstable();
-        unknown.dedup();
-        if unknown.len() > 1 {
-            self.look_up(&unknown).await?;
+    pub async fn prefetch(&self, mut names: Vec<String>) -> Result<()> {
+        names.retain(|name| !self.known.lock().contains_key(name));
+        names.sort_unstable();
+        names.dedup();
+        if names.len() > 1 {
+            self.look_up(names).await?;
         }
         Ok(())
     }
 
-    async fn look_up(&self, names: &[&str]) -> Result<ByTopic<Arc<Topic>>> {
-        let described = self.clients.describe_topics(names).await?;
+    async fn look_up(&self, names: Vec<String>) -> Result<ByTopic<Arc<Topic>>> {
+        let asked = Vec::from_iter(names.iter().map(String::as_str));
+        let described = self.clients.describe_topics(&asked).await?;
         let existing = described.iter().filter(|(_, outcome)| outcome.is_ok());
         let existing = Vec::from_iter(existing.map(|(name, _)| name.as_str()));
         let mut settings = ByTopic::new();
@@ -196,7 +201,11 @@ impl Topics {
                 .await;
             settings = read.map_err(|error| self.clients.explain_producer("read topics' settings", &error))?;
         }
-        let mut found = ByTopic::new();
+        let mut found = ByTopic::from_iter(
+            names
+                .into_iter()
+                .map(|name| (name, Err(ResponseError::UnknownTopicOrPartition))),
+        );
         for (name, described) in described {
             let topic = described.and_then(|described| match settings.remove(&name) {
                 Some(Err(code @ ResponseError::UnknownTopicOrPartition)) => Err(code),

@@ -97,8 +97,8 @@ impl UsedTopics {
         self.index.contains_key(table)
     }
 
-    pub fn topics(&self) -> impl Iterator<Item = &str> {
-        self.list.iter().map(|used| used.topic.as_str())
+    pub fn topics(&self) -> Vec<String> {
+        self.list.iter().map(|used| used.topic.clone()).collect()
     }
 
     pub fn tables(&self) -> Vec<TableName> {

@@ -23,8 +23,8 @@ use crate::topics::Topics;
 use crate::transactions::Transactions;
 use crate::used_topics::{TopicList, UsedTopic, UsedTopics, page_key};
 
-/// A topic that is not known by then is created, which takes a few round trips.
-const LOOKUPS_AT_ONCE: usize = 16;
+/// Look-ups that run together share their requests.
+const LOOKUPS_AT_ONCE: usize = 256;
 
 /// A pipeline's writers share these.
 pub struct Shared {
@@ -304,11 +304,9 @@ impl TaskWriter {
             .filter(|route| !self.known.contains_key(route.id()));
         let new: BTreeMap<&str, &Route> = new.map(|route| (route.id(), *route)).collect();
         let new = Vec::from_iter(new.into_values());
-        if !new.is_empty() {
-            // The topics that the task has written before are asked for with its first one.
-            let earlier = self.used.topics().filter(|_| self.known.is_empty());
-            let names = Vec::from_iter(new.iter().map(|route| route.topic.as_str()).chain(earlier));
-            self.shared.topics.prefetch(&names).await?;
+        if !new.is_empty() && self.known.is_empty() {
+            // The task will likely write again to the topics that it has written before.
+            self.shared.topics.prefetch(self.used.topics()).await?;
         }
         for some in new.chunks(LOOKUPS_AT_ONCE) {
             let lookups: Vec<_> = some.iter().map(|route| self.shared.topic_of(route)).collect();

@@ -22,6 +22,9 @@ impl Partitioner {
     /// This method returns `None` for a record that may go to any partition.
     #[inline]
     pub fn partition(&self, key: Option<&[u8]>, partitions: usize) -> Option<usize> {
+        if partitions == 1 {
+            return Some(0);
+        }
         let key = key.or(self.hashes_missing_keys.then_some(&[]))?;
         let hash = match self.hash {
             KeyHash::Murmur2 => murmur2(key) & 0x7fff_ffff,

@@ -149,6 +149,8 @@ pub struct SourceWriter {
     /// Each field comes with its `,"name":`.
     declared: Vec<(Vec<u8>, DeclaredField)>,
     closing: Vec<u8>,
+    /// A transaction's changes share their time, so its milliseconds, microseconds and nanoseconds are kept as text.
+    time: (Option<i64>, [Vec<u8>; 3]),
     text: Vec<u8>,
     /// The `null` of `sequence` starts at this offset in `text`.
     sequence_at: usize,
@@ -174,6 +176,7 @@ impl SourceWriter {
                 .map(|declared| (label(declared.field.name), declared))
                 .collect(),
             closing: [label("shard"), json::quoted(shard), vec![b'}']].concat(),
+            time: Default::default(),
             text: Vec::new(),
             sequence_at: 0,
             row_at: Vec::new(),
@@ -188,10 +191,19 @@ impl SourceWriter {
             origin,
             ..
         } = *source;
+        let (known, texts) = &mut self.time;
+        if known.replace(origin.micros) != Some(origin.micros) {
+            let values = [origin.micros / 1000, origin.micros, origin.micros.saturating_mul(1000)];
+            for (text, value) in texts.iter_mut().zip(values) {
+                text.clear();
+                json::integer(text, value);
+            }
+        }
+        let [millis, micros, nanos] = texts;
         let out = &mut self.text;
         out.clone_from(&self.opening);
         put(out, ",\"ts_ms\":");
-        json::integer(out, origin.micros / 1000);
+        out.extend_from_slice(millis);
         put(
             out,
             if is_copy {
@@ -204,9 +216,9 @@ impl SourceWriter {
         put(out, ",\"sequence\":");
         self.sequence_at = out.len();
         put(out, "null,\"ts_us\":");
-        json::integer(out, origin.micros);
+        out.extend_from_slice(micros);
         put(out, ",\"ts_ns\":");
-        json::integer(out, origin.micros.saturating_mul(1000));
+        out.extend_from_slice(nanos);
         put(out, ",\"table\":");
         table.map_or(Scalar::Null, Scalar::Text).write(out);
 

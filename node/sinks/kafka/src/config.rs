@@ -41,7 +41,7 @@ fn default_commit_interval() -> Duration {
 impl KafkaConfig {
     pub(crate) fn validate_settings(&self) -> Result<(), String> {
         if self.commit_interval > Duration::from_secs(10) {
-            return Err("sink.commit_interval may be at most \"10s\", or transactions would time out".into());
+            return Err("sink.commit_interval may be at most \"10s\"; lower it".into());
         }
         if let Some(topic) = &self.checkpoint_topic {
             require_topic_name("sink.checkpoint_topic", topic)?;

@@ -108,7 +108,12 @@ impl DataFileWriter {
     }
 
     fn finish(&mut self) -> Result<Stored> {
-        let footer = tokio::task::block_in_place(|| self.0.finish()).map_err(cannot(DOING))?;
+        // With no row group open, only the footer is left to write.
+        let footer = match self.0.in_progress_rows() {
+            0 => self.0.finish(),
+            _ => tokio::task::block_in_place(|| self.0.finish()),
+        };
+        let footer = footer.map_err(cannot(DOING))?;
         Ok(Stored {
             bytes: self.0.inner().metadata().map_err(cannot(DOING))?.len(),
             footer,

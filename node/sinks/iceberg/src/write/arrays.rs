@@ -31,7 +31,11 @@ pub struct OutputRow<'a> {
 impl<'a> OutputRow<'a> {
     #[inline(always)]
     fn get(&self, column: usize) -> Value<'a> {
-        self.row.map_or(Value::Null, |row| row.get(column))
+        // `map_or` is not inlined here, which costs a call for each value.
+        match self.row {
+            Some(row) => row.get(column),
+            None => Value::Null,
+        }
     }
 }
 
@@ -90,6 +94,7 @@ pub fn array(
     })
 }
 
+#[inline]
 fn derived<'a>(field_source: FieldSource, entry: &OutputRow<'a>, labels: RowLabels<'a>) -> Value<'a> {
     let geometry = |column| {
         if let Value::Bytes(bytes) = entry.get(column) {

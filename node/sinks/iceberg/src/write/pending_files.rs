@@ -26,6 +26,9 @@ static WAITING_BYTES: AtomicUsize = AtomicUsize::new(0);
 pub const MOST_ROWS: usize = 2_000_000;
 const MOST_FILES: usize = 2000;
 const MOST_MAPPINGS: usize = 5000;
+/// Less than this is written in a few milliseconds. Handing the worker to another thread for that would spread the task's
+/// memory over the heaps of many threads.
+const SMALL_SPILL: usize = 4 << 20;
 const FILES_AT_ONCE: usize = 16;
 
 pub enum PlanItem {
@@ -254,8 +257,9 @@ impl PendingFiles {
 
 impl OpenFile {
     fn spill(&mut self, warehouse: &Warehouse) -> Result<()> {
-        WAITING_BYTES.fetch_sub(std::mem::take(&mut self.waiting_bytes), Relaxed);
-        tokio::task::block_in_place(|| {
+        let bytes = std::mem::take(&mut self.waiting_bytes);
+        WAITING_BYTES.fetch_sub(bytes, Relaxed);
+        let mut write = || {
             for batch in std::mem::take(&mut self.waiting) {
                 let file_writer = match self.file_writer.take() {
                     Some(file_writer) => file_writer,
@@ -264,7 +268,12 @@ impl OpenFile {
                 self.file_writer.insert(file_writer).write(&batch)?;
             }
             self.file_writer.as_mut().map_or(Ok(()), DataFileWriter::end_row_group)
-        })
+        };
+        if bytes < SMALL_SPILL {
+            write()
+        } else {
+            tokio::task::block_in_place(write)
+        }
     }
 
     async fn store(mut self, warehouse: &Warehouse, names: &FileNames) -> Result<Option<(Arc<Layout>, PlannedFile)>> {

@@ -32,7 +32,8 @@ pub struct TableMapCache {
     pub newly_compiled: Vec<(TableName, Option<TableStructure>)>,
     host: Host,
     charsets: Arc<CharsetRegistry>,
-    by_id: HashMap<u64, Entry>,
+    /// Each change looks here twice, so the hash is a fast one.
+    by_id: foldhash::HashMap<u64, Entry>,
 }
 
 impl TableMapCache {
@@ -43,7 +44,7 @@ impl TableMapCache {
             newly_compiled: Vec::new(),
             host,
             charsets,
-            by_id: HashMap::new(),
+            by_id: Default::default(),
         }
     }
 

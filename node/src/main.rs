@@ -14,7 +14,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use tailrace_admin::AdminCommand;
 
-/// mimalloc also takes the place of librdkafka's `malloc`, which allocates for every record.
+/// mimalloc also takes the place of librdkafka's `malloc`, which allocates for every record that it reads.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 

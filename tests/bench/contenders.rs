@@ -103,8 +103,12 @@ pub struct Cost {
 impl Cost {
     /// This function returns the cost of a whole Tailrace process, from its start to its exit.
     pub fn of_catching_up(binary: PathBuf, pipeline: &Pipeline) -> Self {
+        Self::of_running(binary, &["run", &pipeline.file(), "--until-caught-up"])
+    }
+
+    pub fn of_running(binary: PathBuf, arguments: &[&str]) -> Self {
         let start = Instant::now();
-        let mut tailrace = Tailrace::spawn_binary(binary, &["run", &pipeline.file(), "--until-caught-up"], &[]);
+        let mut tailrace = Tailrace::spawn_binary(binary, arguments, &[]);
         let (status, usage) = tailrace.process.wait_measured(PATIENCE);
         assert!(status.success(), "tailrace ended with {status}");
         Self {

@@ -5,9 +5,9 @@ use std::time::Duration;
 use testbed::lake::{Lake, Seaweed};
 use testbed::machine::unique;
 use testbed::mysql::numbers;
-use testbed::{Pipeline, Reader};
+use testbed::{Pipeline, Reader, tailrace};
 
-use crate::contenders::Arena;
+use crate::contenders::{Arena, Cost};
 
 const TABLES: u64 = 100;
 const ROWS: u64 = 100;
@@ -27,10 +27,17 @@ pub fn run(arena: &Arena, lake_delay: Duration) {
     let (lake, _links) = Seaweed::shared().lake_at_distance(lake_delay);
     let to_kafka = source().to(&arena.kafka);
     let to_lake = lake.take(source(), "upsert").set("sink", "commit_interval", "10s");
-    let pipelines = [&to_kafka, &to_lake];
-    let copies = pipelines.map(|pipeline| arena.run_tailrace(pipeline).wall);
+    let runs = [&to_kafka, &to_lake].map(|pipeline| (pipeline.file(), tailrace::data_dir()));
+    let catch_up = |(file, folder): &(String, String)| {
+        Cost::of_running(
+            tailrace::binary(),
+            &["run", file, "--until-caught-up", "--data-dir", folder],
+        )
+        .wall
+    };
+    let copies = runs.each_ref().map(catch_up);
     for_each_table("UPDATE TABLE_NAME SET v = 2;");
-    let updates = pipelines.map(|pipeline| arena.run_tailrace(pipeline).wall);
+    let updates = runs.each_ref().map(catch_up);
     check(arena, &to_kafka, &lake);
 
     println!(

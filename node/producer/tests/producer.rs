@@ -210,6 +210,23 @@ fn a_record_outside_a_transaction_gives_its_offset_and_a_refusal_names_its_topic
     );
 }
 
+/// On Kafka 4 each commit uses an epoch up, so a busy producer comes to this every quarter of an hour.
+#[test]
+fn a_producer_whose_epochs_run_out_goes_on_under_a_new_id() {
+    let kafka = Kafka::shared();
+    let mut writer = Writer::start(kafka.brokers(), &new_topic(kafka, 2));
+    block_on(async {
+        for _ in 0..i16::MAX - 6 {
+            let started = TransactionalProducer::start(writer.client.clone(), &writer.topic, wait::PATIENCE);
+            writer.producer = started.await.unwrap();
+        }
+    });
+    for number in 0..12 {
+        writer.commit(number * 1000..(number + 1) * 1000).unwrap();
+    }
+    assert_eq!(committed_numbers(kafka, &mut writer), Vec::from_iter(0..12_000));
+}
+
 fn lost_answers_and_fencing(release: Release) {
     let kafka = &Kafka::start_cluster_of(release, 1)[0];
     let (tap, topic) = (Tap::before(kafka), new_topic(kafka, 3));

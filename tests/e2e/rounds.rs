@@ -41,6 +41,40 @@ fn a_locked_table_waits_for_its_copy_while_the_others_stream() {
 }
 
 #[test]
+fn small_tables_share_rounds_with_empty_keyless_and_underestimated_ones() {
+    let (mut session, pipeline) = small_table(MySql::shared());
+    let rows_of = |nth: u64| [0, 3, 255, 256, 700][nth as usize % 5];
+    for nth in 0..40 {
+        // The server's estimate stays at no rows.
+        let key = if nth == 7 { "" } else { "PRIMARY KEY" };
+        session.run(&format!(
+            "CREATE TABLE s{nth} (id INT {key}, v TEXT) STATS_AUTO_RECALC = 0"
+        ));
+        session.run(&format!("ANALYZE TABLE s{nth}; SHOW TABLE STATUS LIKE 's{nth}'"));
+        if rows_of(nth) > 0 {
+            session.run(&format!(
+                "INSERT INTO s{nth} SELECT n, CONCAT('s{nth}-', n) FROM {}",
+                numbers(rows_of(nth))
+            ));
+        }
+    }
+    let mut copied = BTreeMap::<String, Vec<u64>>::new();
+    for line in Tailrace::catch_up(&pipeline).stdout.lines() {
+        let record: serde_json::Value = serde_json::from_str(line).unwrap();
+        let (table, id) = (record["source"]["table"].as_str().unwrap(), &record["after"]["id"]);
+        if table != "t" {
+            assert_eq!(record["after"]["v"], format!("{table}-{id}"));
+            copied.entry(table.into()).or_default().push(id.as_u64().unwrap());
+        }
+    }
+    for nth in 0..40 {
+        let mut ids = copied.remove(&format!("s{nth}")).unwrap_or_default();
+        ids.sort_unstable();
+        assert_eq!(ids, Vec::from_iter(1..=rows_of(nth)), "table s{nth}");
+    }
+}
+
+#[test]
 fn the_lag_is_true_while_a_table_without_a_key_holds_the_log() {
     let (mut session, pipeline) = small_table(MySql::shared());
     session.run(&format!(

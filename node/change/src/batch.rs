@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::{Cell, ControlEvent, SourceInfo, Span, TableSchema, Value};
+use crate::{Cell, ControlEvent, SourceInfo, Span, TableSchema, UpstreamOffset, Value};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Op {
@@ -254,7 +254,39 @@ impl Batch {
         first
     }
 
-    /// Copies changes of one table with only the columns that `table` has. Returns `None` if they lack one.
+    /// This method appends the changes of a batch that has no events.
+    pub fn append(&mut self, other: &Self) {
+        let (text, bytes) = (self.text.len(), self.bytes.len());
+        let shifted = |cell: &Cell| match *cell {
+            Cell::Decimal(span) => Cell::Decimal(span.shifted(text)),
+            Cell::Text(span) => Cell::Text(span.shifted(text)),
+            Cell::Bytes(span) => Cell::Bytes(span.shifted(bytes)),
+            cell => cell,
+        };
+        let tables = Vec::from_iter(other.tables.iter().map(|table| self.add_table(table)));
+        self.changes.extend(other.changes.iter().map(|change| Change {
+            table: tables[change.table as usize],
+            origin: change.origin + self.origins.len() as u32,
+            first_cell: change.first_cell + self.cells.len() as u32,
+            ..*change
+        }));
+        self.origins.extend(other.origins.iter().map(|origin| SourceInfo {
+            transaction: origin.transaction.map(|span| span.shifted(text)),
+            values: origin.values.shifted(self.source_values.len()),
+            upstream: origin.upstream.map(|upstream| UpstreamOffset {
+                topic: upstream.topic.shifted(text),
+                ..upstream
+            }),
+            ..*origin
+        }));
+        self.cells.extend(other.cells.iter().map(shifted));
+        self.source_values.extend(other.source_values.iter().map(shifted));
+        self.text.push_str(&other.text);
+        self.bytes.extend_from_slice(&other.bytes);
+        self.shared += other.shared;
+    }
+
+    /// This method copies changes of one table with only the columns that `table` has. It returns `None` if they lack one.
     pub fn narrowed_to(&self, table: &Arc<TableSchema>, changes: &[Change]) -> Option<Self> {
         let wide = self.table(changes.first()?);
         let find = |column: &crate::Column| wide.columns.iter().position(|known| known.name == column.name);
@@ -408,6 +440,27 @@ mod tests {
         assert!(batch.before(&change).is_none());
         assert_eq!(batch.old_key(&change).unwrap().get(0), Value::Text("a"));
         assert_eq!(batch.after(&change).unwrap().get(1), Value::Unchanged);
+    }
+
+    #[test]
+    fn an_appended_change_keeps_its_table_values_and_origin() {
+        let mut joined = Batch::default();
+        for (id, file) in [("a", "first"), ("bc", "second")] {
+            let (mut batch, change) = update(BeforeImage::Absent, &[Value::Text(id), Value::Bytes(id.as_bytes())]);
+            let file = Cell::Text(batch.add_text(file));
+            let values = batch.add_source_values(&[file]);
+            batch.add_origin(SourceInfo {
+                values,
+                ..SourceInfo::default()
+            });
+            batch.changes.push(change);
+            joined.append(&batch);
+        }
+        let change = &joined.changes[1];
+        let row = joined.after(change).unwrap();
+        assert_eq!((row.get(0), row.get(1)), (Value::Text("bc"), Value::Bytes(b"bc")));
+        assert_eq!((change.table, change.origin), (1, 1));
+        assert_eq!(joined.source_value(&joined.origins[1], 0), Value::Text("second"));
     }
 
     #[test]

@@ -25,6 +25,10 @@ impl Span {
         self.start as usize..self.end as usize
     }
 
+    pub(crate) fn shifted(self, by: usize) -> Self {
+        Self::new(self.start as usize + by, self.end as usize + by)
+    }
+
     /// This method returns its start, of at most this many bytes.
     #[inline]
     pub fn first(self, bytes: usize) -> Self {

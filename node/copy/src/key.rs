@@ -18,9 +18,9 @@ pub enum KeyPart {
     Hex(String),
 }
 
-/// The range holds the keys above `after`, up to and including `upto`. An empty `after` is the table's start. A bound may
-/// be only the key's first columns.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+/// The range holds the keys above `after`, up to and including `upto`. An empty `after` is the table's start, and an
+/// empty `upto` its end. A bound may be only the key's first columns.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct KeyRange {
     pub after: Key,
     pub upto: Key,

@@ -19,7 +19,7 @@
 //! A row can also move from the unread part of a table into the part that is done. A whole update brings that row with
 //! it, but a partial one does not. Its new key is therefore read again before the copy ends.
 //!
-//! Each chunk is one batch, sent with the cursor after it, so a restart repeats and skips nothing. A table without a key
+//! A chunk is sent in one batch with the cursor after it, so a restart repeats and skips nothing. A table without a key
 //! has no cursor: it is read in one query while the log is held. If that query is begun again, or the log has changed
 //! the table before it, rows may be sent twice, so a repair is asked to compare the table.
 //!

@@ -53,6 +53,23 @@ pub trait TableReader<L: Send + Sync>: Send + Sync {
         name: &TableName,
     ) -> Result<Option<Table<Self::Details>>>;
 
+    /// This method describes the tables in order, and stops after the first failure. A source overrides it if it can
+    /// ask about all of them in one round trip.
+    async fn describe_all(
+        &self,
+        connection: &mut Self::Connection,
+        names: &[TableName],
+    ) -> Vec<Result<Option<Table<Self::Details>>>> {
+        let mut described = Vec::new();
+        for name in names {
+            described.push(self.describe(connection, name).await);
+            if described.last().is_some_and(Result::is_err) {
+                break;
+            }
+        }
+        described
+    }
+
     /// This method returns once later queries, on any connection, will see every transaction that the log has read.
     async fn wait_until_visible(&self, connection: &mut Self::Connection, log: &L) -> Result<()>;
 

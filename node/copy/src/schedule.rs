@@ -141,6 +141,10 @@ impl Schedule {
         pause.failures
     }
 
+    pub fn has_failed(&self, name: &TableName) -> bool {
+        self.pauses.get(name).is_some_and(|pause| pause.failures > 0)
+    }
+
     pub fn pause_until(&mut self, name: &TableName, offset: LogOffset) {
         self.pause(name).offset = Some(offset);
     }

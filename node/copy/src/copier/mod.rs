@@ -1,5 +1,7 @@
 //! The copier decides when a round is due, and keeps what lasts from one round to the next.
 
+mod choice;
+mod keyless;
 mod planning;
 mod round;
 #[cfg(test)]
@@ -228,20 +230,21 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
         Ok(())
     }
 
-    /// This method takes tables from the queues until each connection could have one.
+    /// This method takes tables from the queues until each connection could have one, or many that are small.
     async fn begin_tables(&mut self, log: &mut L) -> Result<()> {
         if self.queued.is_none() && log.state().is_active() {
             self.list_queued_tables(log).await?;
         }
         let offset = log.offset();
+        let most_small = self.small_tables_at_once(log);
         let state = log.state_mut();
         loop {
-            let running = state
-                .tables
-                .iter()
-                .filter(|table| !self.schedule.is_paused(&table.name, offset))
-                .count();
-            let has_room = running < self.connections.len() && state.tables.len() - running < MOST_PAUSED;
+            let running = state.tables.iter().map(|table| &table.name);
+            let running = Vec::from_iter(running.filter(|name| !self.schedule.is_paused(name, offset)));
+            let next = self.queued.as_ref().and_then(VecDeque::front);
+            let are_small = running.iter().copied().chain(next).all(|name| self.is_small(name));
+            let most = if are_small { most_small } else { self.connections.len() };
+            let has_room = running.len() < most && state.tables.len() - running.len() < MOST_PAUSED;
             let (Some(queued), Some(queue), true) = (&mut self.queued, state.queues.first_mut(), has_room) else {
                 return Ok(());
             };

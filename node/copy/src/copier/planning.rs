@@ -1,22 +1,16 @@
-//! This module chooses what a round reads.
+//! This module plans the queries of a round.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
-use futures_util::future::join_all;
-use tailrace_change::{Batch, ControlEvent, Error, ErrorKind, Result, TableName, now_micros};
-use tailrace_connector::ScanExtent;
+use tailrace_change::{Batch, ControlEvent, Error, ErrorKind, Result, TableName};
 
-use super::{Copier, OpenTable, deliver, progress_of};
+use super::{Copier, OpenTable, progress_of};
 use crate::schedule::Purpose;
 use crate::state::Replacing;
-use crate::{ChangeLog, ChunkSize, Key, KeyRange, Lookup, Table, TableReader};
+use crate::{ChangeLog, ChunkSize, KeyRange, Lookup, Table, TableReader};
 
 /// A table's first chunk is small, since nothing has yet shown how wide its rows are.
-const FIRST_CHUNK_ROWS: usize = 256;
-/// One round reads at most this many definitions, and looks keys up in at most this many tables.
-const DEFINITIONS_AT_ONCE: usize = 16;
-const LOOKUPS_AT_ONCE: usize = 4;
+pub const FIRST_CHUNK_ROWS: usize = 256;
 
 /// One connection reads this in a round.
 pub struct Job<D> {
@@ -69,8 +63,6 @@ pub struct Plan<L, D> {
     pub failures: Vec<Failure>,
     /// Rows of a table without a key have been sent, so the round must be completed.
     pub has_sent: bool,
-    /// These tables' last keys were read in this round, together with their definitions.
-    last_keys: HashMap<TableName, Option<Key>>,
 }
 
 impl<L, D> Plan<L, D> {
@@ -83,7 +75,6 @@ impl<L, D> Plan<L, D> {
             keyed_rows: Vec::new(),
             failures: Vec::new(),
             has_sent: false,
-            last_keys: HashMap::new(),
         }
     }
 
@@ -124,76 +115,27 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
                 plan.finished.push((purpose, name));
             }
         }
-        let reads = self.choose_reads(log);
+        let mut reads = self.choose_reads(log);
         let connections = self.connections.len();
-        self.open_tables(log, &reads, plan).await?;
+        self.open_tables(log, &mut reads, plan).await?;
         for (index, (purpose, name)) in reads.iter().enumerate() {
+            // A table without a key may have been far larger than its estimate, and the log has waited for it.
+            if index >= connections && plan.has_sent {
+                break;
+            }
             let share = connections / reads.len() + usize::from(index < connections % reads.len());
-            match self.plan_table(log, *purpose, name, share, plan).await {
+            match self.plan_table(log, *purpose, name, share.max(1), plan).await {
                 Ok(jobs) if jobs.is_empty() => plan.finished.push((*purpose, name.clone())),
                 Ok(jobs) => plan.jobs.extend(jobs),
                 Err(error) => return Err(Activity::Reading(*purpose).failed(name, error)),
             }
         }
-        Ok(())
-    }
-
-    fn choose_undefined(&self, log: &L) -> Vec<TableName> {
-        let ready = log
-            .state()
-            .undefined
-            .iter()
-            .filter(|name| !self.schedule.is_paused(name, log.offset()));
-        ready.take(DEFINITIONS_AT_ONCE).cloned().collect()
-    }
-
-    /// The tables that await look-ups take turns.
-    fn choose_lookups(&self, log: &L) -> Vec<TableName> {
-        let mut pending = self.pending_lookups(log);
-        let first = self.rounds as usize * LOOKUPS_AT_ONCE % pending.len().max(1);
-        pending.rotate_left(first);
-        pending.truncate(LOOKUPS_AT_ONCE);
-        pending
-    }
-
-    fn choose_definition_scans(&self, log: &L) -> Vec<(Purpose, TableName)> {
-        let scans = self
-            .schedule
-            .runnable(log)
-            .into_iter()
-            .filter(|read| read.extent == ScanExtent::Definition);
-        scans
-            .take(DEFINITIONS_AT_ONCE)
-            .map(|read| (read.purpose, read.progress.name.clone()))
-            .collect()
-    }
-
-    /// Copies and other reads take turns, and so do the other reads among themselves.
-    fn choose_reads(&self, log: &L) -> Vec<(Purpose, TableName)> {
-        let connections = self.connections.len();
-        let copies = log
-            .state()
-            .tables
-            .iter()
-            .filter(|table| !self.schedule.is_paused(&table.name, log.offset()));
-        let copies: Vec<_> = copies
-            .take(connections)
-            .map(|table| (Purpose::Copy, table.name.clone()))
-            .collect();
-        let others = self
-            .schedule
-            .runnable(log)
-            .into_iter()
-            .filter(|read| read.extent != ScanExtent::Definition);
-        let mut others: Vec<_> = others.map(|read| (read.purpose, read.progress.name.clone())).collect();
-        let is_turn_of_copies = !copies.is_empty() && self.rounds.is_multiple_of(2);
-        if others.is_empty() || self.read_ahead.is_some() || is_turn_of_copies {
-            return copies;
+        // However many jobs there are, together they hold no more than a chunk for each connection.
+        let count = plan.jobs.len().max(connections);
+        for job in &mut plan.jobs {
+            job.size.bytes = job.size.bytes * connections / count;
         }
-        let first = (self.rounds / 2) as usize % others.len();
-        others.rotate_left(first);
-        others.truncate(connections);
-        others
+        Ok(())
     }
 
     /// This method returns `None` if there is no such table.
@@ -207,21 +149,20 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
         Ok(Some(self.keep_open(name, table)))
     }
 
-    /// A small table takes more round trips to open than to read. So each new table of a round is opened on a connection
-    /// of its own.
+    /// This method describes the new tables together. It drops the reads from the first one that fails.
     async fn open_tables(
         &mut self,
         log: &mut L,
-        reads: &[(Purpose, TableName)],
+        reads: &mut Vec<(Purpose, TableName)>,
         plan: &mut Plan<L, R::Details>,
     ) -> Result<(), Failure> {
         let mut new = Vec::new();
-        for (purpose, name) in reads {
+        for (purpose, name) in reads.iter() {
             let Some(progress) = progress_of(&mut self.schedule, log, *purpose, name) else {
                 continue;
             };
-            if progress.key.is_none() && !self.tables.contains_key(name) {
-                new.push((*purpose, name));
+            if !self.tables.contains_key(name) {
+                new.push(name.clone());
             }
             if progress.replacing == Some(Replacing::Unannounced) {
                 progress.replacing = Some(Replacing::Announced);
@@ -229,14 +170,16 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
                 announced.map_err(|error| Activity::Reading(*purpose).failed(name, error))?;
             }
         }
-        let mut openings = Vec::new();
-        for (connection, (_, name)) in self.connections.iter_mut().zip(&new) {
-            openings.push(open_table::<L, R>(&self.reader, connection, name));
-        }
-        for ((purpose, name), opened) in new.iter().zip(join_all(openings).await) {
-            if let Some((table, last_key)) = opened.map_err(|error| Activity::Reading(*purpose).failed(name, error))? {
-                self.keep_open(name, table);
-                plan.last_keys.insert((*name).clone(), last_key);
+        let described = self.reader.describe_all(&mut self.connections[0], &new).await;
+        for (name, table) in new.iter().zip(described) {
+            match (table, reads.iter().position(|(_, read)| read == name)) {
+                (Ok(Some(table)), _) => drop(self.keep_open(name, table)),
+                (Err(error), Some(index)) => {
+                    plan.failures
+                        .push(Activity::Reading(reads[index].0).failed(name, error));
+                    reads.truncate(index);
+                }
+                _ => {}
             }
         }
         Ok(())
@@ -255,7 +198,7 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
         table
     }
 
-    fn largest_chunk(&self, log: &L) -> ChunkSize {
+    pub(super) fn largest_chunk(&self, log: &L) -> ChunkSize {
         let task = &log.sender().task;
         let rows = (self.options.chunk_rows.get() as usize).min(task.batch_rows());
         ChunkSize {
@@ -285,9 +228,6 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
         connections: usize,
         plan: &mut Plan<L, R::Details>,
     ) -> Result<Vec<Job<R::Details>>> {
-        if progress_of(&mut self.schedule, log, purpose, name).is_none() {
-            return Ok(Vec::new());
-        }
         let Some(table) = self.describe(name).await? else {
             return Ok(Vec::new());
         };
@@ -324,11 +264,11 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
         if purpose == Purpose::Copy && self.read_ahead.is_none() {
             self.read_moved_rows(log, &table, plan).await?;
         }
-        self.plan_ranges(log, purpose, &table, is_start, connections, plan)
-            .await
+        self.plan_ranges(log, purpose, &table, is_start, connections).await
     }
 
-    /// This method bounds the table at its start, and splits its ranges until each connection has one.
+    /// This method bounds the table, unless one chunk is likely to hold it, and splits its ranges until each connection
+    /// has one.
     async fn plan_ranges(
         &mut self,
         log: &mut L,
@@ -336,10 +276,10 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
         table: &Arc<Table<R::Details>>,
         is_start: bool,
         connections: usize,
-        plan: &mut Plan<L, R::Details>,
     ) -> Result<Vec<Job<R::Details>>> {
         let name = &table.schema.name;
         let largest = self.largest_chunk(log);
+        let may_end_at_once = is_start && purpose == Purpose::Copy && self.is_small(name);
         let Some(open) = self.tables.get_mut(name) else {
             return Ok(Vec::new());
         };
@@ -356,20 +296,22 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
             ..largest
         };
         if is_start {
-            let last = match plan.last_keys.remove(name) {
-                Some(last) => last,
-                None => self.reader.last_key(connection, table).await?,
-            };
-            progress.ranges = Vec::from_iter(last.map(|upto| KeyRange {
-                after: Vec::new(),
-                upto,
-            }));
+            progress.ranges = vec![KeyRange::default()];
             progress.key = Some(table.key_signature.clone());
             progress.rows = 0;
         }
         let ranges = &mut progress.ranges;
+        if let [range] = &mut ranges[..]
+            && range.upto.is_empty()
+            && !may_end_at_once
+        {
+            match self.reader.last_key(connection, table).await? {
+                Some(last) => range.upto = last,
+                None => ranges.clear(),
+            }
+        }
         let mut at = 0;
-        while at < ranges.len() && ranges.len() < connections && open.row_bytes.is_some() {
+        while at < ranges.len() && ranges.len() < connections && open.row_bytes.is_some() && !may_end_at_once {
             let range = &mut ranges[at];
             if !open.short_ranges.contains(&range.upto) {
                 match self.reader.split(connection, table, range, size.rows).await? {
@@ -426,57 +368,6 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
         }
         Ok(())
     }
-
-    /// This method reads and sends the whole table while the log is held.
-    async fn read_keyless(&mut self, log: &mut L, purpose: Purpose, table: &Table<R::Details>) -> Result<()> {
-        let name = &table.schema.name;
-        let size = self.largest_chunk(log);
-        let held_since = log.commit_micros().unwrap_or_else(now_micros);
-        let fill = self.fill_of(purpose, name);
-        let mut rows = self.reader.read_keyless(&mut self.connections[0], table, log).await?;
-        // These rows do not wait for the log, which alone can say that a hidden column has got another name.
-        if log.sender().task.requirements.hides_columns
-            && let Some(read_ahead) = log.read_ahead()
-        {
-            let end = self.reader.log_end_on_new_connection(log).await?;
-            read_ahead.require_unaltered(name, end).await?;
-        }
-        let mut is_first = true;
-        loop {
-            let (batch, has_more) = rows.next_batch(size).await?;
-            if purpose == Purpose::Copy {
-                if std::mem::take(&mut is_first) {
-                    begin_keyless_copy(&self.reader, log, name, has_more).await?;
-                }
-                if let Some(progress) = log.state_mut().table_mut(name) {
-                    progress.rows += batch.changes.len() as u64;
-                }
-            }
-            // The log waits meanwhile, so the other tables fall behind by as much.
-            log.sender().task.progress.read_up_to(Some(held_since));
-            deliver(log, purpose, fill, batch, String::new()).await?;
-            if !has_more {
-                return Ok(());
-            }
-        }
-    }
-}
-
-/// This function returns a table's definition and, if it has a key and a row, its last key.
-async fn open_table<L: ChangeLog, R: TableReader<L>>(
-    reader: &R,
-    connection: &mut R::Connection,
-    name: &TableName,
-) -> Result<Option<(Table<R::Details>, Option<Key>)>> {
-    let Some(table) = reader.describe(connection, name).await? else {
-        return Ok(None);
-    };
-    let last_key = if table.schema.key.is_empty() {
-        None
-    } else {
-        reader.last_key(connection, &table).await?
-    };
-    Ok(Some((table, last_key)))
 }
 
 /// This function tells the sink that every row of the table will be sent again.
@@ -487,30 +378,4 @@ async fn announce_copy(log: &mut impl ChangeLog, name: &TableName) -> Result<()>
             .await?;
     }
     log.send(Batch::of_event(ControlEvent::CopyStarted(name.clone()))).await
-}
-
-/// This function resets a copy's progress once its query has given the first batch. `is_long` says that more batches
-/// follow.
-async fn begin_keyless_copy<L: ChangeLog>(
-    reader: &impl TableReader<L>,
-    log: &mut L,
-    name: &TableName,
-    is_long: bool,
-) -> Result<()> {
-    let Some(progress) = log.state_mut().table_mut(name) else {
-        return Ok(());
-    };
-    progress.snapshot_end = None;
-    if std::mem::take(&mut progress.rows) > 0 {
-        // An earlier read was cut short after it had sent rows.
-        log.state_mut().repeating.insert(name.clone());
-    }
-    // A short read ends about when its round does, so it needs no offset of its own.
-    if is_long {
-        let end = reader.log_end_on_new_connection(log).await?;
-        if let Some(progress) = log.state_mut().table_mut(name) {
-            progress.snapshot_end = Some(end);
-        }
-    }
-    Ok(())
 }

@@ -1,6 +1,6 @@
 //! A round reads what was planned, brings the log up to it, and sends what still holds.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
@@ -80,19 +80,33 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
 
     async fn read_chunks(&mut self, log: &L, plan: &mut Plan<L, R::Details>) -> (Vec<Cursor<R::Details>>, Vec<Batch>) {
         let jobs = std::mem::take(&mut plan.jobs);
+        let (reader, count) = (&self.reader, self.connections.len());
         let mut reads = Vec::new();
-        for (connection, job) in self.connections.iter_mut().zip(&jobs) {
-            reads.push(
-                self.reader
-                    .read_chunk(connection, &job.table, &job.range, job.size, log),
-            );
+        for (first, connection) in self.connections.iter_mut().enumerate() {
+            let jobs = &jobs;
+            reads.push(async move {
+                let mut chunks = VecDeque::new();
+                for job in jobs.iter().skip(first).step_by(count) {
+                    chunks.push_back(
+                        reader
+                            .read_chunk(connection, &job.table, &job.range, job.size, log)
+                            .await,
+                    );
+                    // The connection may be in the middle of an answer, so its other jobs wait for the next round.
+                    if chunks.back().is_some_and(Result::is_err) {
+                        break;
+                    }
+                }
+                chunks
+            });
         }
-        let chunks = join_all(reads).await;
+        let mut chunks = join_all(reads).await;
         let mut cursors = Vec::new();
         let mut batches = Vec::new();
-        for (job, chunk) in jobs.into_iter().zip(chunks) {
-            match chunk {
-                Ok(chunk) => {
+        for (index, job) in jobs.into_iter().enumerate() {
+            match chunks[index % count].pop_front() {
+                None => {}
+                Some(Ok(chunk)) => {
                     let rows = chunk.batch.changes.len();
                     cursors.push(Cursor {
                         job,
@@ -102,7 +116,7 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
                     });
                     batches.push(chunk.batch);
                 }
-                Err(error) => plan
+                Some(Err(error)) => plan
                     .failures
                     .push(Activity::Reading(job.purpose).failed(&job.table.schema.name, error)),
             }
@@ -191,10 +205,15 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
             is_among(name, &altered) || purpose == Purpose::Copy && restarted.contains(name)
         };
         let keyed_rows = batches.split_off(cursors.len());
-        for (cursor, batch) in cursors.into_iter().zip(batches) {
-            if !is_void(cursor.job.purpose, &cursor.job.table.schema.name) {
-                let finished = self.send_chunk(log, cursor, batch).await?;
-                plan.finished.extend(finished);
+        let chunks = cursors.into_iter().zip(batches);
+        let (small, others): (Vec<_>, Vec<_>) = chunks
+            .filter(|(cursor, _)| !is_void(cursor.job.purpose, &cursor.job.table.schema.name))
+            .partition(|(cursor, _)| cursor.job.purpose == Purpose::Copy && cursor.job.range.upto.is_empty());
+        self.send_small_tables(log, small, &mut plan.finished).await?;
+        for (cursor, batch) in others {
+            let (purpose, table) = (cursor.job.purpose, cursor.job.table.clone());
+            if let Some(range) = self.move_cursor(log, cursor, &mut plan.finished) {
+                deliver(log, purpose, self.fill_of(purpose, &table.schema.name), batch, range).await?;
             }
         }
         // A look-up comes after the chunks, since it may show a later state of their rows.
@@ -234,25 +253,49 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
         Ok(())
     }
 
-    /// This method returns the read if that was its last chunk.
-    async fn send_chunk(
+    /// Small tables share their batches, so that the sink prepares their topics or tables together.
+    async fn send_small_tables(
+        &mut self,
+        log: &mut L,
+        chunks: Vec<(Cursor<R::Details>, Batch)>,
+        finished: &mut Vec<(Purpose, TableName)>,
+    ) -> Result<()> {
+        let mut shared = Batch::default();
+        for (cursor, batch) in chunks {
+            let fill = self.fill_of(Purpose::Copy, &cursor.job.table.schema.name);
+            if self.move_cursor(log, cursor, finished).is_none() || batch.changes.is_empty() {
+                continue;
+            }
+            if let Some(fill) = fill {
+                log.fill(fill, &batch).await?;
+            }
+            shared.append(&batch);
+            if shared.size() >= self.largest_chunk(log).bytes {
+                send_rows(log, std::mem::take(&mut shared)).await?;
+            }
+        }
+        if shared.is_empty() {
+            return Ok(());
+        }
+        send_rows(log, shared).await
+    }
+
+    /// This method returns the range that the chunk has covered, unless its read no longer awaits it. The chunk's rows
+    /// must be in the next batch that is sent.
+    fn move_cursor(
         &mut self,
         log: &mut L,
         Cursor { job, next, rows, bytes }: Cursor<R::Details>,
-        batch: Batch,
-    ) -> Result<Option<(Purpose, TableName)>> {
+        finished: &mut Vec<(Purpose, TableName)>,
+    ) -> Option<String> {
         let purpose = job.purpose;
         let name = &job.table.schema.name;
         self.schedule.resume(name, &log.sender().task.progress);
         if let (Some(open), Some(row_bytes)) = (self.tables.get_mut(name), bytes.checked_div(rows)) {
             open.row_bytes = Some(row_bytes);
         }
-        let Some(progress) = progress_of(&mut self.schedule, log, purpose, name) else {
-            return Ok(None);
-        };
-        let Some(index) = progress.ranges.iter().position(|range| *range == job.range) else {
-            return Ok(None);
-        };
+        let progress = progress_of(&mut self.schedule, log, purpose, name)?;
+        let index = progress.ranges.iter().position(|range| *range == job.range)?;
         let range = KeyRange {
             upto: next.clone().unwrap_or(job.range.upto),
             after: job.range.after,
@@ -267,10 +310,10 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
             Some(after) => progress.ranges[index].after = after,
             None => drop(progress.ranges.remove(index)),
         }
-        let is_last = progress.ranges.is_empty();
-        let fill = self.fill_of(purpose, name);
-        deliver(log, purpose, fill, batch, range).await?;
-        Ok(is_last.then(|| (purpose, name.clone())))
+        if progress.ranges.is_empty() {
+            finished.push((purpose, name.clone()));
+        }
+        Some(range)
     }
 
     /// This method sends the rows of the table's oldest moved keys. Keys that have moved during this round stay listed.

@@ -96,7 +96,10 @@ impl TableReader<Log> for Reader {
     }
 
     async fn read_chunk(&self, _: &mut (), _: &Table<()>, range: &KeyRange, size: ChunkSize, _: &Log) -> Result<Chunk> {
-        let (batch, last) = self.select(|it| id(&range.after) < it && it <= id(&range.upto), size.rows);
+        let (batch, last) = self.select(
+            |it| id(&range.after) < it && (range.upto.is_empty() || it <= id(&range.upto)),
+            size.rows,
+        );
         Ok(Chunk {
             batch,
             next: last.map(key),

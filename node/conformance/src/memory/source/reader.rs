@@ -59,8 +59,13 @@ impl<'a> TableReader<MemoryLog<'a>> for MemoryReader {
         } else {
             id_of_key(&range.after)?.saturating_add(1)
         };
+        let last = if range.upto.is_empty() {
+            i64::MAX
+        } else {
+            id_of_key(&range.upto)?
+        };
         let mut batch = batch_for(&table.schema);
-        for row in database.select(first..=id_of_key(&range.upto)?, size.rows) {
+        for row in database.select(first..=last, size.rows) {
             add_row(&mut batch, &table.schema, &row);
             if batch.changes.len() >= size.rows || batch.size() >= size.bytes {
                 return Ok(Chunk {

@@ -39,13 +39,16 @@ type InfoRow = (
 impl ColumnInfo {
     /// This function reads the columns of the table that the condition `this_table` selects, in their order.
     pub async fn read_all(session: &mut Session, doing: &str, this_table: &str) -> Result<Vec<Self>> {
-        let sql = format!(
+        let rows: Vec<InfoRow> = session.query_slow(doing, &Self::query(this_table)).await?;
+        Ok(rows.into_iter().map(Self::of_row).collect())
+    }
+
+    pub fn query(this_table: &str) -> String {
+        format!(
             "SELECT COLUMN_NAME, DATA_TYPE, COLUMN_TYPE, IS_NULLABLE, COLUMN_KEY, NUMERIC_PRECISION, NUMERIC_SCALE, \
              DATETIME_PRECISION, CHARACTER_SET_NAME, COLLATION_NAME FROM information_schema.COLUMNS WHERE {this_table} \
              ORDER BY ORDINAL_POSITION"
-        );
-        let rows: Vec<InfoRow> = session.query_slow(doing, &sql).await?;
-        Ok(rows.into_iter().map(Self::of_row).collect())
+        )
     }
 
     fn of_row(row: InfoRow) -> Self {

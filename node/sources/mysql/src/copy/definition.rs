@@ -10,7 +10,7 @@ use super::cell::cell;
 use super::column::{ColumnInfo, data_type, order};
 use super::key::{KeyColumn, Order, sort_text_by_bytes};
 use crate::decode::{Charset, CharsetRegistry};
-use crate::server::{Session, is_denied, sees_all_columns};
+use crate::server::{Session, access_query, is_denied, sees_all_columns};
 use crate::sql::{quote, quote_table, text_literal};
 
 const DOING: &str = "read its definition";
@@ -34,17 +34,73 @@ struct IndexPart {
     descending: bool,
 }
 
-impl Definition {
-    /// This function returns `None` if there is no such table.
-    pub async fn read(session: &mut Session, registry: &CharsetRegistry, name: &TableName) -> Result<Option<Self>> {
+/// A table is described by these queries.
+struct Queries {
+    this_table: String,
+    table_type: String,
+    indexes: String,
+}
+
+impl Queries {
+    fn of(name: &TableName) -> Self {
         let this_table = format!(
             "TABLE_SCHEMA = {} AND TABLE_NAME = {}",
             text_literal(&name.database),
             text_literal(&name.table)
         );
-        let sql = format!("SELECT TABLE_TYPE FROM information_schema.TABLES WHERE {this_table}");
+        Self {
+            table_type: format!("SELECT TABLE_TYPE FROM information_schema.TABLES WHERE {this_table}"),
+            indexes: format!("SHOW INDEX FROM {}", quote_table(name)),
+            this_table,
+        }
+    }
+}
+
+impl Definition {
+    /// This function reads the tables in order, mostly in one round trip, and stops after the first failure.
+    pub async fn read_all(
+        session: &mut Session,
+        registry: &CharsetRegistry,
+        names: &[TableName],
+    ) -> Vec<Result<Option<Self>>> {
+        let queries = names.iter().flat_map(|name| {
+            let Queries {
+                this_table,
+                table_type,
+                indexes,
+            } = Queries::of(name);
+            [
+                table_type,
+                access_query("*", name),
+                ColumnInfo::query(&this_table),
+                indexes,
+            ]
+        });
+        let mut definitions = Vec::new();
+        if names.len() > 1
+            && let Err(error) = session.prefetch(DOING, queries.collect()).await
+        {
+            definitions.push(Err(error));
+        }
+        for name in names {
+            if definitions.last().is_some_and(Result::is_err) {
+                break;
+            }
+            definitions.push(Self::read(session, registry, name).await);
+        }
+        session.forget_prefetched();
+        definitions
+    }
+
+    /// This function returns `None` if there is no such table.
+    pub async fn read(session: &mut Session, registry: &CharsetRegistry, name: &TableName) -> Result<Option<Self>> {
+        let Queries {
+            this_table,
+            table_type,
+            indexes,
+        } = Queries::of(name);
         let is_versioned = match session
-            .query_slow::<String>(DOING, &sql)
+            .query_slow::<String>(DOING, &table_type)
             .await?
             .first()
             .map(String::as_str)
@@ -65,9 +121,7 @@ impl Definition {
         if hides_period {
             described.extend(["row_start", "row_end"].map(ColumnInfo::period));
         }
-        let indexes: Vec<Row> = session
-            .query_slow(DOING, &format!("SHOW INDEX FROM {}", quote_table(name)))
-            .await?;
+        let indexes: Vec<Row> = session.query_slow(DOING, &indexes).await?;
 
         let mut columns = Vec::new();
         let mut charsets = Vec::new();

@@ -53,15 +53,12 @@ impl<'a> TableReader<CopyLog<'a>> for MysqlTableReader {
     }
 
     async fn describe(&self, session: &mut Session, name: &TableName) -> Result<Option<Table<Definition>>> {
-        let Some(definition) = Definition::read(session, &self.charsets, name).await? else {
-            return Ok(None);
-        };
-        let key_signature = definition.key_signature.clone();
-        Ok(Some(Table {
-            schema: definition.table.clone(),
-            key_signature,
-            details: definition,
-        }))
+        Ok(Definition::read(session, &self.charsets, name).await?.map(to_table))
+    }
+
+    async fn describe_all(&self, session: &mut Session, names: &[TableName]) -> Vec<Result<Option<Table<Definition>>>> {
+        let definitions = Definition::read_all(session, &self.charsets, names).await;
+        definitions.into_iter().map(|read| Ok(read?.map(to_table))).collect()
     }
 
     async fn wait_until_visible(&self, session: &mut Session, log: &CopyLog<'a>) -> Result<()> {
@@ -155,6 +152,14 @@ impl<'a> TableReader<CopyLog<'a>> for MysqlTableReader {
             lookups.push((Box::new(query), batch));
         }
         Ok(lookups)
+    }
+}
+
+fn to_table(definition: Definition) -> Table<Definition> {
+    Table {
+        schema: definition.table.clone(),
+        key_signature: definition.key_signature.clone(),
+        details: definition,
     }
 }
 

@@ -218,14 +218,17 @@ pub async fn is_undescribed(session: &mut Session, table: &TableName) -> Result<
 }
 
 async fn denies(session: &mut Session, columns: &str, table: &TableName) -> Result<bool> {
-    refuses(
-        session,
-        &format!("SELECT {columns} FROM {} LIMIT 0", quote_table(table)),
-    )
-    .await
+    refuses(session, &access_query(columns, table)).await
+}
+
+pub fn access_query(columns: &str, table: &TableName) -> String {
+    format!("SELECT {columns} FROM {} LIMIT 0", quote_table(table))
 }
 
 async fn refuses(session: &mut Session, sql: &str) -> Result<bool> {
+    if session.take_prefetched(sql).is_some() {
+        return Ok(false);
+    }
     let timeout = session.slow_query_timeout();
     let asking = async {
         match session.conn.query_drop(sql).await {

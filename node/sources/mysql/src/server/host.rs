@@ -2,11 +2,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
-use mysql_async::prelude::{FromRow, Queryable};
-use mysql_async::{ClientIdentity, Conn, DriverError, IoError, OptsBuilder, Row, SslOpts};
+use mysql_async::{ClientIdentity, Conn, DriverError, IoError, OptsBuilder, SslOpts};
 use rustls::CertificateError;
 use tailrace_change::{Error, ErrorKind, Result};
 
+use super::Session;
 use crate::config::{MysqlConfig, TlsMode};
 
 const MAX_DOUBLINGS: u32 = 7;
@@ -119,10 +119,8 @@ impl Host {
                 connected => connected,
             }
         };
-        Ok(Session {
-            conn: self.within(config.read_timeout, CONNECT, connecting).await?,
-            host: self.clone(),
-        })
+        let conn = self.within(config.read_timeout, CONNECT, connecting).await?;
+        Ok(Session::new(conn, self.clone()))
     }
 
     fn tls(&self) -> Option<SslOpts> {
@@ -245,64 +243,6 @@ fn presented_name(error: &mysql_async::Error) -> Option<String> {
         .find(|name| name.starts_with("DnsName") || name.starts_with("IpAddress"))?
         .split_once('(')?;
     Some(name.trim_matches(['"', ')']).replace('*', "any"))
-}
-
-/// A session is a connection whose every query has a deadline.
-pub struct Session {
-    pub conn: Conn,
-    pub host: Host,
-}
-
-impl Session {
-    pub async fn query<T: FromRow>(&mut self, doing: &str, sql: &str) -> Result<Vec<T>> {
-        self.query_within(self.host.login.config.read_timeout, doing, sql).await
-    }
-
-    /// This method runs a query that a healthy server may take long over.
-    pub async fn query_slow<T: FromRow>(&mut self, doing: &str, sql: &str) -> Result<Vec<T>> {
-        self.query_within(self.slow_query_timeout(), doing, sql).await
-    }
-
-    /// A server's `init_connect` may have chosen another character set, and a locked table must not hold a task up.
-    pub async fn prepare_to_inspect(&mut self) -> Result<()> {
-        self.run(
-            "prepare a session",
-            "SET NAMES utf8mb4, lock_wait_timeout = 1, sql_select_limit = 18446744073709551615",
-        )
-        .await
-    }
-
-    pub fn slow_query_timeout(&self) -> Duration {
-        self.host.login.read_timeout() * 12
-    }
-
-    pub async fn run(&mut self, doing: &str, sql: &str) -> Result<()> {
-        self.query::<Row>(doing, sql).await.map(drop)
-    }
-
-    pub async fn first<T: FromRow>(&mut self, doing: &str, sql: &str) -> Result<T> {
-        self.query(doing, sql)
-            .await?
-            .into_iter()
-            .next()
-            .ok_or_else(|| self.unexpected(doing))
-    }
-
-    async fn query_within<T: FromRow>(&mut self, limit: Duration, doing: &str, sql: &str) -> Result<Vec<T>> {
-        let rows: Vec<Row> = self.host.within(limit, doing, self.conn.query(sql)).await?;
-        rows.into_iter()
-            .map(|row| T::from_row_opt(row).map_err(|_| self.unexpected(doing)))
-            .collect()
-    }
-
-    pub fn unexpected(&self, doing: &str) -> Error {
-        let cause = format!("{}: cannot {doing}: the answer has an unknown form", self.host.address);
-        Error::new(
-            ErrorKind::Unavailable,
-            cause,
-            "Connect straight to MySQL 8.0 or later, or MariaDB 10.11, not through a query proxy.",
-        )
-    }
 }
 
 #[cfg(test)]

@@ -1,11 +1,11 @@
 //! This module makes the OAUTHBEARER tokens that librdkafka's settings describe. Its build here has no HTTP client.
 
-use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, Instant};
 
 use base64_simd::URL_SAFE_NO_PAD as BASE64;
 use serde::Deserialize;
 use serde_json::json;
-use tailrace_change::{Error, ErrorKind, Result};
+use tailrace_change::{Error, ErrorKind, Result, causes, now_micros};
 use tailrace_producer::BearerToken;
 
 use crate::revealed::RevealedSettings;
@@ -60,10 +60,10 @@ async fn fetch(endpoint: &str, settings: &RevealedSettings) -> Result<Token> {
     };
     let grant = asking.await.map_err(|error| {
         let section = settings.section;
-        let error = anyhow::Error::from(error.without_url());
+        let error = causes(&error.without_url());
         Error::new(
             ErrorKind::Blocked,
-            format!("{section}.client: {ENDPOINT} gives no token: {error:#}"),
+            format!("{section}.client: {ENDPOINT} gives no token: {error}"),
             format!("Check that URL, and the client's id, secret and scope in [{section}.client]."),
         )
     })?;
@@ -81,8 +81,8 @@ fn unsecured(settings: &RevealedSettings) -> Result<Token> {
     let principal = option("principal").ok_or_else(|| settings.invalid(key, "lacks principal=NAME"))?;
     let lifetime = option("lifeSeconds").map_or(Ok(UNSECURED_LIFETIME), str::parse);
     let lifetime = lifetime.map_err(|_| settings.invalid(key, "has a lifeSeconds that is no number"))?;
-    let now = unix_time().as_secs();
-    let mut claims = json!({"iat": now, "exp": now + u64::from(lifetime)});
+    let now = now_micros() / 1_000_000;
+    let mut claims = json!({"iat": now, "exp": now + i64::from(lifetime)});
     claims[option("principalClaimName").unwrap_or("sub")] = principal.into();
     if let Some(scope) = option("scope") {
         claims[option("scopeClaimName").unwrap_or("scope")] = scope.split(',').collect();
@@ -101,11 +101,7 @@ fn lasting(seconds: u32, text: String, extensions: Vec<(String, String)>) -> Tok
     let lifetime = Duration::from_secs(seconds.into());
     Token {
         bearer: BearerToken { text, extensions },
-        expires_unix_millis: (unix_time() + lifetime).as_millis() as i64,
+        expires_unix_millis: now_micros() / 1000 + i64::from(seconds) * 1000,
         stale_at: Instant::now() + lifetime / 2,
     }
-}
-
-fn unix_time() -> Duration {
-    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()
 }

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
 use kafka_protocol::messages::metadata_response::MetadataResponseTopic;
-use kafka_protocol::messages::{DescribeConfigsRequest, MetadataRequest};
+use kafka_protocol::messages::{DescribeConfigsRequest, MetadataRequest, MetadataResponse};
 use kafka_protocol::protocol::StrBytes;
 
 use crate::api::Api;
@@ -40,8 +40,12 @@ impl Client {
     }
 
     pub async fn describe(&self, topics: &[&str]) -> Result<ByTopic<TopicDescription>> {
-        let answer = self.ask_until_answered(metadata_request(topics)).await?;
-        self.metadata.lock().update(&answer)?;
+        let request = metadata_request(topics).with_include_topic_authorized_operations(true);
+        self.learn(&self.ask_until_answered(request).await?)
+    }
+
+    fn learn(&self, answer: &MetadataResponse) -> Result<ByTopic<TopicDescription>> {
+        self.metadata.lock().update(answer)?;
         Ok(answer.topics.iter().filter_map(describe).collect())
     }
 
@@ -90,9 +94,7 @@ impl Client {
 
     /// This method asks once, and fails unless the broker describes each of the topics.
     pub(crate) async fn refresh(&self, topics: &[&str]) -> Result<()> {
-        let answer = self.ask_any(&metadata_request(topics)).await?;
-        self.metadata.lock().update(&answer)?;
-        let described = ByTopic::from_iter(answer.topics.iter().filter_map(describe));
+        let described = self.learn(&self.ask_any(&metadata_request(topics)).await?)?;
         let failure = |topic: &&str| {
             let code = match described.get(*topic) {
                 Some(outcome) => *outcome.as_ref().err()?,
@@ -120,7 +122,6 @@ fn metadata_request(topics: &[&str]) -> MetadataRequest {
     MetadataRequest::default()
         .with_topics(Some(topics.iter().map(named).collect()))
         .with_allow_auto_topic_creation(false)
-        .with_include_topic_authorized_operations(true)
 }
 
 fn describe(topic: &MetadataResponseTopic) -> Option<(String, Result<TopicDescription, ResponseError>)> {

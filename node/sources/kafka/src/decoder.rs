@@ -1,9 +1,9 @@
 //! This module turns one topic's records into changes. What it learns of a table is kept until a record does not match
 //! it.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
+use foldhash::HashMap;
 use serde_json::Value;
 use serde_json::value::RawValue;
 use tailrace_change::{
@@ -84,7 +84,7 @@ impl Decoder {
             schema_provider,
             runtime: Handle::current(),
             is_scattered,
-            known: HashMap::new(),
+            known: HashMap::default(),
             lookup_key: String::new(),
         }
     }

@@ -55,7 +55,8 @@ pub struct Members<'a>(pub Vec<(Text<'a>, &'a RawValue)>);
 impl<'a> Envelope<'a> {
     /// The message would quote the record, so only the place is kept of an error.
     pub fn parse(value: &'a [u8]) -> Result<Self, String> {
-        let text = str::from_utf8(value).map_err(|_| "it is not UTF-8 text; only JSON is read, not Avro")?;
+        let text =
+            simdutf8::basic::from_utf8(value).map_err(|_| "it is not UTF-8 text; only JSON is read, not Avro")?;
         let unreadable = |error: serde_json::Error| format!("it is no Debezium JSON at character {}", error.column());
         let mut outer: Self = serde_json::from_str(text).map_err(unreadable)?;
         Ok(match outer.payload.take() {
@@ -104,7 +105,7 @@ impl Source<'_> {
 impl<'a> Members<'a> {
     /// This function parses a record's key, with or without its schema.
     pub fn of_key(key: &'a [u8]) -> Option<Self> {
-        let outer: Self = serde_json::from_slice(key).ok()?;
+        let outer: Self = serde_json::from_str(str::from_utf8(key).ok()?).ok()?;
         match &outer.0[..] {
             [(Text(schema), _), (Text(name), payload)] if schema == "schema" && name == "payload" => {
                 serde_json::from_str(payload.get()).ok()

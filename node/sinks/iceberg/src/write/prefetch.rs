@@ -23,22 +23,30 @@ impl TaskWriter {
         {
             return;
         }
-        let mut fetches = Vec::new();
-        for source in self.plain_tables(batch) {
-            for target in warehouse
-                .router
-                .routes(&source.name)
-                .iter()
-                .filter_map(TableRoute::fixed)
-            {
-                if !self
+        let mut stale = Vec::new();
+        for (index, source) in batch.tables.iter().enumerate() {
+            let routes = warehouse.router.routes(&source.name);
+            let is_stale = |target: &TableName| {
+                !self
                     .shared
                     .layout_cache
-                    .is_fresh(&target, warehouse.config.commit_interval)
-                {
-                    fetches.push(self.fetch(source, target).map(drop).boxed());
-                }
-            }
+                    .is_fresh(target, warehouse.config.commit_interval)
+            };
+            stale.extend(
+                routes
+                    .iter()
+                    .filter_map(TableRoute::fixed)
+                    .filter(is_stale)
+                    .map(|target| (index, target)),
+            );
+        }
+        if stale.is_empty() {
+            return;
+        }
+        let is_plain = self.plain_tables(batch);
+        let mut fetches = Vec::new();
+        for (index, target) in stale.into_iter().filter(|(index, _)| is_plain[*index]) {
+            fetches.push(self.fetch(&batch.tables[index], target).map(drop).boxed());
         }
         stream::iter(fetches)
             .buffer_unordered(TABLES_AT_ONCE)
@@ -47,8 +55,8 @@ impl TaskWriter {
             .await;
     }
 
-    /// This method returns the tables that have changes in one version only, and no DDL that is still to be followed.
-    fn plain_tables<'a>(&self, batch: &'a Batch) -> Vec<&'a TableSchema> {
+    /// This method says of each table whether it has changes in one version only, and no DDL that is still to be followed.
+    fn plain_tables(&self, batch: &Batch) -> Vec<bool> {
         let mut has_changes = vec![false; batch.tables.len()];
         for change in &batch.changes {
             has_changes[change.table as usize] = true;
@@ -66,8 +74,7 @@ impl TaskWriter {
         };
         let tables = batch.tables.iter().zip(has_changes);
         tables
-            .filter(|(table, has_changes)| *has_changes && is_plain(table))
-            .map(|(table, _)| &**table)
+            .map(|(table, has_changes)| has_changes && is_plain(table))
             .collect()
     }
 

@@ -107,3 +107,12 @@ groups:
         annotations:
           summary: Pipeline {{ $labels.pipeline }} has used {{ $value | humanizePercentage }} of its source's retention.
           runbook_url: docs/runbook.md#tailraceretentionrunningout
+
+      # SET THIS limit to what the disk of each PostgreSQL server can spare.
+      - alert: TailraceRetainedWalHigh
+        expr: max by (job, pipeline, shard) (tailrace_retained_wal_bytes) > 10e9
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: The slot of pipeline {{ $labels.pipeline }} keeps {{ $value | humanize }}B of WAL on shard {{ $labels.shard }}.
+          runbook_url: docs/runbook.md#tailraceretainedwalhigh

@@ -5,6 +5,7 @@ use tailrace_connector::{FormatEntry, Registry, SinkEntry, SourceEntry};
 pub static REGISTRY: Registry = Registry {
     sources: &[
         SourceEntry::of::<tailrace_source_mysql::MysqlConfig>(),
+        SourceEntry::of::<tailrace_source_postgres::PostgresConfig>(),
         SourceEntry::of::<tailrace_source_kafka::KafkaSourceConfig>(),
     ],
     sinks: &[

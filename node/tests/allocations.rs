@@ -36,6 +36,7 @@ fn spent(server: &MySql, format: &dyn Format) -> (u64, u64) {
             ..format.requirements()
         }),
         is_owner: true,
+        is_transient: false,
         follows_cascades: true,
         schema_provider: None,
         progress: Arc::default(),
@@ -80,6 +81,7 @@ fn a_row_costs_no_allocation_and_a_transaction_only_the_drivers() {
     ));
     let source = SourceEntry::of::<MysqlConfig>().description;
     let context = FormatContext {
+        database: None,
         pipeline: "p",
         source,
         mappings: None,

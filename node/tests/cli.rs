@@ -29,9 +29,12 @@ fn an_endless_file_is_refused() {
 
 #[test]
 fn another_kind_of_url_is_refused_without_showing_its_password() {
-    let (code, output) = tailrace(&["run", "postgres://user:hunter2@db/shop"]);
+    let (code, output) = tailrace(&["run", "oracle://user:hunter2@db/shop"]);
     assert_eq!(code, Some(1));
-    assert!(output.contains("mysql://") && !output.contains("hunter2"), "{output}");
+    assert!(
+        output.contains("mysql://") && output.contains("postgres://") && !output.contains("hunter2"),
+        "{output}"
+    );
 }
 
 #[test]

@@ -4,7 +4,7 @@ use testbed::machine::unique;
 use testbed::mysql::numbers;
 use testbed::{Pipeline, Reader};
 
-use crate::contenders::{Arena, report, warm_and_measured};
+use crate::contenders::{Arena, Cost, report, warm_and_measured};
 use crate::lake::backlog as lake;
 use crate::sysbench::{CHANGES_PER_TRANSACTION, DATABASE, Sysbench, Tables};
 use crate::warming::warm_up;
@@ -94,7 +94,16 @@ pub fn copy(arena: &Arena, sysbench: &Sysbench) {
     let debezium = arena.connect.as_ref().map(|connect| {
         eprintln!("Debezium takes a snapshot");
         let add = |name: &str| arena.add_debezium(connect, name, "initial");
-        let snapshot = |name: &str| arena.run_debezium(connect, &[name.into()], &Sysbench::topics(name), rows, add);
+        let snapshot = |name: &str| {
+            Cost::of_debezium(
+                &arena.kafka,
+                connect,
+                &[name.into()],
+                &Sysbench::topics(name),
+                rows,
+                add,
+            )
+        };
         warm_up("Debezium", |_| snapshot(&unique("warm")));
         let measured = unique("debezium");
         let cost = snapshot(&measured);

@@ -9,7 +9,7 @@ use testbed::process::Usage;
 use testbed::{Connect, Kafka, MySql, Pipeline, Reader, Tailrace, connect, tailrace, wait};
 
 use crate::ratios::Ratios;
-use crate::sysbench::{DATABASE, Sysbench};
+use crate::sysbench::{DATABASE, Server, Sysbench};
 use crate::warming::warm_up;
 use crate::workloads::{self, Workload};
 use crate::{backlog, distance, latency, megabytes};
@@ -117,6 +117,37 @@ impl Cost {
         }
     }
 
+    /// This function starts connectors, and stops them once their topics hold `records`. It returns the worker's cost.
+    pub fn of_debezium(
+        kafka: &Kafka,
+        connect: &Connect,
+        names: &[String],
+        topics: &[String],
+        records: u64,
+        start: impl Fn(&str),
+    ) -> Self {
+        let mut written = Reader::offsets_written(kafka, topics);
+        let (began, before) = (Instant::now(), connect.usage());
+        names.iter().for_each(|name| start(name));
+        wait::eventually_within(PATIENCE, "Debezium has written everything", || {
+            let written = written();
+            if written >= records {
+                Ok(())
+            } else {
+                Err(format!("{written} of {records} records"))
+            }
+        });
+        let (wall, after) = (began.elapsed(), connect.usage());
+        names.iter().for_each(|name| connect.stop(name));
+        Self {
+            usage: Usage {
+                cpu: after.cpu - before.cpu,
+                ..after
+            },
+            wall,
+        }
+    }
+
     /// This function says how many were busy, on average.
     pub fn cores(&self) -> f64 {
         self.usage.cpu.div_duration_f64(self.wall)
@@ -153,7 +184,7 @@ pub fn compare(options: &Options) {
     };
 
     if wants(Part::Copy) || wants(Part::Backlog) || wants(Part::Lake) {
-        let sysbench = Sysbench::prepare(&arena.mysql, options.changes);
+        let sysbench = Sysbench::prepare(Server::MySql(&arena.mysql), options.changes);
         // The backlog goes first, so that Debezium's peak memory in it owes nothing to a snapshot.
         if wants(Part::Backlog) || wants(Part::Lake) {
             backlog::stream(&arena, &sysbench, options.changes, wants(Part::Lake));
@@ -234,38 +265,9 @@ impl Arena {
     }
 
     pub fn resume_debezium(&self, connect: &Connect, names: &[String], topics: &[String], records: u64) -> Cost {
-        self.run_debezium(connect, names, topics, records, |name| connect.resume(name))
-    }
-
-    /// This method starts connectors, and stops them once their topics hold `records`. It returns the worker's cost.
-    pub fn run_debezium(
-        &self,
-        connect: &Connect,
-        names: &[String],
-        topics: &[String],
-        records: u64,
-        start: impl Fn(&str),
-    ) -> Cost {
-        let mut written = Reader::offsets_written(&self.kafka, topics);
-        let (began, before) = (Instant::now(), connect.usage());
-        names.iter().for_each(|name| start(name));
-        wait::eventually_within(PATIENCE, "Debezium has written everything", || {
-            let written = written();
-            if written >= records {
-                Ok(())
-            } else {
-                Err(format!("{written} of {records} records"))
-            }
-        });
-        let (wall, after) = (began.elapsed(), connect.usage());
-        names.iter().for_each(|name| connect.stop(name));
-        Cost {
-            usage: Usage {
-                cpu: after.cpu - before.cpu,
-                ..after
-            },
-            wall,
-        }
+        Cost::of_debezium(&self.kafka, connect, names, topics, records, |name| {
+            connect.resume(name)
+        })
     }
 }
 

@@ -6,7 +6,7 @@ use clap::Args;
 use rdkafka::Message;
 use testbed::mysql::numbers;
 use testbed::wait::PATIENCE;
-use testbed::{Kafka, MySql, Pipeline, Reader, Tailrace};
+use testbed::{Kafka, MySql, Pipeline, Postgres, Reader, Tailrace};
 
 use crate::megabytes;
 use crate::sysbench::{id_of, images};
@@ -21,22 +21,39 @@ pub struct Options {
     /// The size of the transaction's rows; the default takes the binlog's 32-bit offsets past their end
     #[arg(long, default_value_t = 5000)]
     megabytes: u64,
-    /// For how long Kafka is frozen; the default outlasts MySQL's write timeout and Kafka's transaction timeout
+    /// For how long Kafka is frozen; the default outlasts the source's write timeout and Kafka's transaction timeout
     #[arg(long, default_value_t = 90)]
     frozen_seconds: u64,
+    /// Read PostgreSQL in place of MySQL
+    #[arg(long)]
+    postgres: bool,
 }
 
 pub fn run(options: &Options) {
     let rows = options.megabytes * ROWS_PER_MEGABYTE;
-    let mysql = MySql::start_with(&["--innodb-buffer-pool-size=1G", "--innodb-redo-log-capacity=1G"]);
     let mut kafka = Kafka::start_at_full_speed();
+    let start = |pipeline: Pipeline| {
+        let pipeline = pipeline.to(&kafka).start("latest");
+        Tailrace::catch_up(&pipeline);
+        eprintln!("Writing one transaction of {rows} rows, {} MB", options.megabytes);
+        pipeline
+    };
+    if options.postgres {
+        let postgres = Postgres::start(&["max_wal_size=4GB"]);
+        let mut session = postgres.create_database("big");
+        // The server stores the bodies compressed, and sends them whole.
+        session.run("CREATE TABLE t (id bigint PRIMARY KEY, body text); CREATE PUBLICATION tailrace FOR ALL TABLES");
+        let pipeline = start(postgres.pipeline("long", "big"));
+        session.run(&format!(
+            "INSERT INTO t SELECT id, repeat(lpad(id::text, 10, '0'), {REPEATS}) FROM generate_series(1, {rows}) id"
+        ));
+        return deliver(options, &pipeline, &mut kafka, |sql| session.run(sql));
+    }
+    let mysql = MySql::start_with(&["--innodb-buffer-pool-size=1G", "--innodb-redo-log-capacity=1G"]);
     let mut session = mysql.create_database("big");
     // The binlog is all that is read, so the rows need not be stored.
     session.run("CREATE TABLE t (id BIGINT PRIMARY KEY, body TEXT) ENGINE = BLACKHOLE");
-    let pipeline = Pipeline::new("long", "big").from(&[&mysql]).to(&kafka).start("latest");
-    Tailrace::catch_up(&pipeline);
-
-    eprintln!("Writing one transaction of {rows} rows, {} MB", options.megabytes);
+    let pipeline = start(Pipeline::new("long", "big").from(&[&mysql]));
     session.run(&format!(
         "SET @id = 0; INSERT INTO t SELECT @id := @id + 1, REPEAT(LPAD(@id, 10, '0'), {REPEATS}) FROM {}",
         numbers(rows)
@@ -50,10 +67,15 @@ pub fn run(options: &Options) {
         largest_file.unwrap() >= options.megabytes * 1_000_000,
         "the transaction is not in one binlog file"
     );
+    deliver(options, &pipeline, &mut kafka, |sql| session.run(sql));
+}
 
-    let mut tailrace = Tailrace::run(&pipeline);
+/// This function streams the transaction that has been written, through a freeze and a kill.
+fn deliver(options: &Options, pipeline: &Pipeline, kafka: &mut Kafka, run_sql: impl FnOnce(&str)) {
+    let rows = options.megabytes * ROWS_PER_MEGABYTE;
+    let mut tailrace = Tailrace::run(pipeline);
     let mut rows_read = Rows {
-        reader: Reader::new(&kafka, &[pipeline.topic("t")]),
+        reader: Reader::new(kafka, &[pipeline.topic("t")]),
         count: 0,
     };
     tailrace.wait_for_metric("tailrace_rows_out_total", &[], |rows| rows > 0.0);
@@ -86,8 +108,8 @@ pub fn run(options: &Options) {
     tailrace.start_again();
     rows_read.check_up_to(rows);
     // One more row shows that nothing was repeated after the last.
-    session.run(&format!(
-        "INSERT INTO t VALUES ({0}, REPEAT(LPAD({0}, 10, '0'), {REPEATS}))",
+    run_sql(&format!(
+        "INSERT INTO t VALUES ({0}, REPEAT('{0:010}', {REPEATS}))",
         rows + 1
     ));
     rows_read.check_up_to(rows + 1);

@@ -10,6 +10,7 @@ mod lake;
 mod latency;
 mod limits;
 mod long;
+mod postgres;
 mod ratios;
 mod repair;
 mod scale;
@@ -30,6 +31,8 @@ struct Arguments {
 enum Command {
     /// Tailrace against Debezium: the cost of a copy and of a backlog, then latency
     Compare(contenders::Options),
+    /// Tailrace against Debezium on PostgreSQL: the cost of a backlog and of a copy
+    Postgres(postgres::Options),
     /// How long delivery pauses when a node or a primary is lost, or a node is drained
     Failover(failover::Options),
     /// 3,000 real tasks on three nodes, through a lost leader, a freeze and a rolling restart
@@ -42,6 +45,8 @@ enum Command {
     Demo,
     /// Two shards land in a local Iceberg warehouse, and DuckDB queries it
     DemoLake,
+    /// PostgreSQL goes through changes that it does not log and a failover, and Kafka ends equal to it
+    DemoPostgres,
     /// An Iceberg mirror through 500 commits, and at 5 and 50 million rows
     Mirror(lake::growth::Options),
     /// DMS's example on Kinesis, and throughput against round trip and key skew
@@ -57,6 +62,8 @@ fn main() {
         Command::Long(options) => long::run(&options),
         Command::Kinesis(options) => kinesis::run(&options),
         Command::Demo => demo::run(),
+        Command::Postgres(options) => postgres::run(&options),
+        Command::DemoPostgres => demo::postgres::run(),
         Command::DemoLake => lake::demo::run(),
         Command::Mirror(options) => lake::growth::run(&options),
     }

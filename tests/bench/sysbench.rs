@@ -6,15 +6,22 @@ use std::time::Instant;
 use rdkafka::Message;
 use testbed::process::Process;
 use testbed::wait::PATIENCE;
-use testbed::{Kafka, MySql, Reader, machine};
+use testbed::{Kafka, MySql, Postgres, Reader, machine};
 
 pub const DATABASE: &str = "sbtest";
 /// Two updates, a delete and an insert.
 pub const CHANGES_PER_TRANSACTION: u64 = 4;
 const TABLES: u64 = 25;
 
+#[derive(Clone, Copy)]
+pub enum Server<'a> {
+    MySql(&'a MySql),
+    /// The tables are in a schema of the database's name, and their changes hold no whole old rows.
+    Postgres(&'a Postgres),
+}
+
 pub struct Sysbench<'a> {
-    mysql: &'a MySql,
+    server: Server<'a>,
     rows_per_table: u64,
 }
 
@@ -24,15 +31,28 @@ pub struct Sysbench<'a> {
 pub struct Tables(Vec<Vec<String>>);
 
 impl<'a> Sysbench<'a> {
-    pub fn prepare(mysql: &'a MySql, rows: u64) -> Self {
+    pub fn prepare(server: Server<'a>, rows: u64) -> Self {
         let sysbench = Self {
-            mysql,
+            server,
             rows_per_table: (rows / TABLES).max(10),
         };
         eprintln!("Filling {TABLES} tables with {} rows", sysbench.rows());
-        mysql.create_database(DATABASE);
-        sysbench.run(&["prepare"]);
-        mysql.purge_binlog();
+        match server {
+            Server::MySql(mysql) => {
+                mysql.create_database(DATABASE);
+                sysbench.run(&["prepare"]);
+                mysql.purge_binlog();
+            }
+            Server::Postgres(postgres) => {
+                let mut session = postgres.create_database(DATABASE);
+                session.run(&format!(
+                    "CREATE SCHEMA {DATABASE}; ALTER DATABASE {DATABASE} SET search_path = {DATABASE}"
+                ));
+                sysbench.run(&["prepare"]);
+                session.run("CREATE PUBLICATION tailrace FOR ALL TABLES");
+                session.run("VACUUM ANALYZE");
+            }
+        }
         sysbench
     }
 
@@ -62,24 +82,39 @@ impl<'a> Sysbench<'a> {
     }
 
     pub fn tables(&self) -> Tables {
-        let mut session = self.mysql.session();
-        session.run("SET group_concat_max_len = 1 << 30");
         let row = r#"'{"id":', id, ',"k":', k, ',"c":"', c, '","pad":"', pad, '"}'"#;
         let table = |number| {
-            let query = format!("SELECT GROUP_CONCAT({row} ORDER BY id SEPARATOR '|') FROM {DATABASE}.sbtest{number}");
-            session.rows(&query)[0][0].split('|').map(String::from).collect()
+            let rows = match self.server {
+                Server::MySql(mysql) => {
+                    let mut session = mysql.session();
+                    session.run("SET group_concat_max_len = 1 << 30");
+                    session.rows(&format!(
+                        "SELECT GROUP_CONCAT({row} ORDER BY id SEPARATOR '|') FROM {DATABASE}.sbtest{number}"
+                    ))
+                }
+                Server::Postgres(postgres) => postgres.session(DATABASE).rows(&format!(
+                    "SELECT string_agg(concat({row}), '|' ORDER BY id) FROM sbtest{number}"
+                )),
+            };
+            rows[0][0].split('|').map(String::from).collect()
         };
         Tables((1..=TABLES).map(table).collect())
     }
 
     fn run(&self, arguments: &[&str]) {
         let mut command = Command::new("sysbench");
-        command
-            .args(["oltp_write_only", "--db-driver=mysql", "--mysql-user=root"])
-            .current_dir(machine::scratch("sysbench"));
-        command
-            .arg(format!("--mysql-socket={}", self.mysql.socket().display()))
-            .arg(format!("--mysql-db={DATABASE}"));
+        command.arg("oltp_write_only").current_dir(machine::scratch("sysbench"));
+        match self.server {
+            Server::MySql(mysql) => command
+                .args(["--db-driver=mysql", "--mysql-user=root"])
+                .arg(format!("--mysql-socket={}", mysql.socket().display()))
+                .arg(format!("--mysql-db={DATABASE}")),
+            Server::Postgres(postgres) => command
+                .args(["--db-driver=pgsql", "--pgsql-user=postgres"])
+                .arg(format!("--pgsql-host={}", postgres.socket().0.display()))
+                .arg(format!("--pgsql-port={}", postgres.socket().1))
+                .arg(format!("--pgsql-db={DATABASE}")),
+        };
         command
             .arg(format!("--tables={TABLES}"))
             .arg(format!("--table-size={}", self.rows_per_table))
@@ -132,6 +167,18 @@ impl Tables {
     /// that a lost, repeated or reordered change shows; there must be exactly `records`; and the result must be
     /// `expected`.
     pub fn assert_replay_gives(&self, expected: &Self, kafka: &Kafka, pipeline: &str, records: u64) {
+        self.replay(expected, kafka, pipeline, records, |value, row| images(value).0 == row);
+    }
+
+    /// This method does the same for records without old rows, where a row must be new exactly if it is not there.
+    pub fn assert_new_rows_give(&self, expected: &Self, kafka: &Kafka, pipeline: &str, records: u64) {
+        self.replay(expected, kafka, pipeline, records, |value, row| {
+            let operation = value.rsplit_once(r#""op":""#).expect("an operation").1;
+            operation.starts_with(['c', 'r']) == (row == "null")
+        });
+    }
+
+    fn replay(&self, expected: &Self, kafka: &Kafka, pipeline: &str, records: u64, follows: fn(&str, &str) -> bool) {
         let mut tables = self.clone();
         let mut count = 0;
         for (topic, rows) in Sysbench::topics(pipeline).iter().zip(&mut tables.0) {
@@ -147,13 +194,13 @@ impl Tables {
                     continue;
                 };
                 let row = &mut rows[id_of(message.key().expect("a key")) as usize - 1];
-                let (before, after) = images(value.expect("UTF-8"));
+                let value = value.expect("UTF-8");
                 assert!(
-                    before == row,
-                    "{topic} at offset {}: before is {before}, not {row}",
+                    follows(value, row),
+                    "{topic} at offset {}: {value} does not follow {row}",
                     message.offset()
                 );
-                after.clone_into(row);
+                images(value).1.clone_into(row);
             }
         }
         assert_eq!(count, records, "the number of records of {pipeline}");

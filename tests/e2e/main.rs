@@ -30,6 +30,7 @@ mod mending;
 mod node_failures;
 mod ordinary_life;
 mod positions;
+mod postgres;
 mod real_databases;
 mod recovery;
 mod repair;

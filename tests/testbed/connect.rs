@@ -1,4 +1,4 @@
-//! This module has a Kafka Connect worker with Debezium's MySQL connector, to compare against.
+//! This module has a Kafka Connect worker with Debezium's connectors, to compare against.
 
 use std::path::PathBuf;
 
@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use crate::kafka::Kafka;
 use crate::machine::{self, Jvm};
 use crate::mysql::{self, MySql};
+use crate::postgres::Postgres;
 use crate::process::{Process, Usage};
 use crate::wait::{self, http};
 
@@ -114,6 +115,33 @@ impl Connect {
         let before = streams(self.process.log());
         self.add(name, &config);
         wait::until("Debezium has taken its snapshot and follows the binlog", || {
+            self.assert_sound();
+            streams(self.process.log()) > before
+        });
+    }
+
+    /// This method starts a connector on the publication `tailrace`, with a slot of its own name.
+    pub fn add_postgres(&self, name: &str, server: &Postgres, database: &str, settings: &[(&str, &str)]) {
+        let mut config = json!({
+            "connector.class": "io.debezium.connector.postgresql.PostgresConnector",
+            "topic.prefix": name,
+            "database.hostname": "127.0.0.1",
+            "database.port": server.port().to_string(),
+            "database.user": mysql::USER,
+            "database.password": mysql::PASSWORD,
+            "database.dbname": database,
+            "plugin.name": "pgoutput",
+            "slot.name": name,
+            "publication.name": "tailrace",
+            "publication.autocreate.mode": "disabled",
+            "topic.creation.default.partitions": "1",
+            "topic.creation.default.replication.factor": "1",
+        });
+        settings.iter().for_each(|(key, value)| config[key] = json!(value));
+        let streams = |log: String| log.matches("Processing messages").count();
+        let before = streams(self.process.log());
+        self.add(name, &config);
+        wait::until("Debezium has taken its snapshot and follows the WAL", || {
             self.assert_sound();
             streams(self.process.log()) > before
         });

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 KAFKA = "4.3.1"
@@ -98,6 +99,10 @@ def kinesis(folder: Path) -> None:
     python(folder, "boto3==1.*")
 
 
+def postgres(folder: Path, major: int) -> None:
+    conda(folder, f"postgresql={major}")
+
+
 def zookeeper(folder: Path) -> None:
     extras = ("io.dropwizard.metrics:metrics-core:4.1.12.1", "org.xerial.snappy:snappy-java:1.1.10.5")
     maven(folder, f"org.apache.zookeeper:zookeeper:{ZOOKEEPER}", *extras)
@@ -128,10 +133,12 @@ RECIPES: dict[str, Callable[[Path], None]] = {
     "mysql-8.0": lambda folder: conda(folder, "mysql-server=8.0"),
     "mysql-8.4": lambda folder: conda(folder, "mysql-server=8.4", "mysql-client=8.4"),
     "mysql-9": lambda folder: conda(folder, "mysql-server=9.6"),
+    **{f"postgres-{major}": partial(postgres, major=major) for major in range(14, 19)},
     "kafka": kafka,
     "kafka-3": lambda folder: kafka(folder, KAFKA_3),
     "debezium": lambda folder: connect_plugin(folder, f"io.debezium:debezium-connector-mysql:{DEBEZIUM}"),
     "debezium-mariadb": lambda folder: connect_plugin(folder, f"io.debezium:debezium-connector-mariadb:{DEBEZIUM}"),
+    "debezium-postgres": lambda folder: connect_plugin(folder, f"io.debezium:debezium-connector-postgres:{DEBEZIUM}"),
     "iceberg-java": iceberg_java,
     "kinesis": kinesis,
     "lake": lake,

@@ -19,6 +19,7 @@ pub mod machine;
 pub mod mysql;
 pub mod owners;
 pub mod pipeline;
+pub mod postgres;
 pub mod process;
 pub mod proxy;
 pub mod reader;
@@ -27,6 +28,7 @@ pub mod tap;
 pub mod wait;
 pub mod zookeeper;
 
+pub use self::postgres::Postgres;
 pub use audit::Audit;
 pub use certificates::Certificates;
 pub use cluster::Cluster;

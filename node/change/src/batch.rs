@@ -357,7 +357,7 @@ impl Batch {
     }
 
     #[inline(always)]
-    fn value(&self, cell: Cell) -> Value<'_> {
+    pub fn value(&self, cell: Cell) -> Value<'_> {
         match cell {
             Cell::Null => Value::Null,
             Cell::Unchanged => Value::Unchanged,

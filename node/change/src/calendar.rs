@@ -21,20 +21,7 @@ pub struct LocalDateTime {
 impl LocalDateTime {
     /// This method returns the days since 1970, if the date is valid.
     pub fn epoch_days(&self) -> Option<i64> {
-        let (year, month, day) = (i64::from(self.year), i64::from(self.month), i64::from(self.day));
-        let days_in_month = match month {
-            2 if year % 4 == 0 && (year % 100 != 0 || year % 400 == 0) => 29,
-            2 => 28,
-            4 | 6 | 9 | 11 => 30,
-            1..=12 => 31,
-            _ => return None,
-        };
-        if !(1..=days_in_month).contains(&day) {
-            return None;
-        }
-        let year = year - i64::from(month <= 2);
-        let day_of_year = (153 * ((month + 9) % 12) + 2) / 5 + day - 1;
-        Some(year * 365 + year.div_euclid(4) - year.div_euclid(100) + year.div_euclid(400) + day_of_year - EPOCH_DAY)
+        epoch_day(self.year.into(), self.month, self.day)
     }
 
     /// This method returns the microseconds since 1970, read as UTC, if the date is valid.
@@ -44,21 +31,78 @@ impl LocalDateTime {
     }
 
     pub fn from_epoch_micros(micros: i64) -> Self {
-        let days = micros.div_euclid(MICROS_A_DAY) + EPOCH_DAY;
+        let (year, month, day) = civil_date(micros.div_euclid(MICROS_A_DAY));
         let of_day = micros.rem_euclid(MICROS_A_DAY);
-        let of_era = days.rem_euclid(DAYS_IN_400_YEARS);
-        let year_of_era = (of_era - of_era / 1460 + of_era / 36_524 - of_era / 146_096) / 365;
-        let day_of_year = of_era - (365 * year_of_era + year_of_era / 4 - year_of_era / 100);
-        let from_march = (5 * day_of_year + 2) / 153;
-        let month = (from_march + 2) % 12 + 1;
         Self {
-            year: (days.div_euclid(DAYS_IN_400_YEARS) * 400 + year_of_era + i64::from(month <= 2)) as u16,
-            month: month as u8,
-            day: (day_of_year - (153 * from_march + 2) / 5 + 1) as u8,
+            year: year as u16,
+            month,
+            day,
             hour: (of_day / 3_600_000_000) as u8,
             minute: (of_day / 60_000_000 % 60) as u8,
             second: (of_day / 1_000_000 % 60) as u8,
             micros: (of_day % 1_000_000) as u32,
+        }
+    }
+}
+
+/// This function returns the days since 1970, if the date is valid. The year before 1 is 0.
+#[inline]
+pub fn epoch_day(year: i64, month: u8, day: u8) -> Option<i64> {
+    let (month, day) = (i64::from(month), i64::from(day));
+    let days_in_month = match month {
+        2 if year % 4 == 0 && (year % 100 != 0 || year % 400 == 0) => 29,
+        2 => 28,
+        4 | 6 | 9 | 11 => 30,
+        1..=12 => 31,
+        _ => return None,
+    };
+    if !(1..=days_in_month).contains(&day) {
+        return None;
+    }
+    let year = year - i64::from(month <= 2);
+    let day_of_year = (153 * ((month + 9) % 12) + 2) / 5 + day - 1;
+    Some(year * 365 + year.div_euclid(4) - year.div_euclid(100) + year.div_euclid(400) + day_of_year - EPOCH_DAY)
+}
+
+#[inline]
+fn civil_date(epoch_day: i64) -> (i64, u8, u8) {
+    let days = epoch_day + EPOCH_DAY;
+    let of_era = days.rem_euclid(DAYS_IN_400_YEARS);
+    let year_of_era = (of_era - of_era / 1460 + of_era / 36_524 - of_era / 146_096) / 365;
+    let day_of_year = of_era - (365 * year_of_era + year_of_era / 4 - year_of_era / 100);
+    let from_march = (5 * day_of_year + 2) / 153;
+    let month = (from_march + 2) % 12 + 1;
+    let year = days.div_euclid(DAYS_IN_400_YEARS) * 400 + year_of_era + i64::from(month <= 2);
+    (year, month as u8, (day_of_year - (153 * from_march + 2) / 5 + 1) as u8)
+}
+
+/// This function formats any count of days since 1970 in ISO 8601, which gives a sign to years beyond four digits.
+pub fn distant_date(epoch_day: i64) -> String {
+    match (i32::try_from(epoch_day), civil_date(epoch_day)) {
+        (Ok(i32::MAX), _) => "infinity".into(),
+        (Ok(i32::MIN), _) => "-infinity".into(),
+        (_, (year @ 0..=9999, month, day)) => format!("{year:04}-{month:02}-{day:02}"),
+        (_, (year, month, day)) => format!("{year:+05}-{month:02}-{day:02}"),
+    }
+}
+
+/// This function formats an instant in ISO 8601, unless it lies in the years 0 to 9999, which a [`LocalDateTime`] holds.
+#[inline]
+pub fn distant_instant(micros: i64) -> Option<String> {
+    match micros {
+        -62_167_219_200_000_000..253_402_300_800_000_000 => None,
+        i64::MAX => Some("infinity".into()),
+        i64::MIN => Some("-infinity".into()),
+        _ => {
+            let LocalDateTime {
+                hour,
+                minute,
+                second,
+                micros: fraction,
+                ..
+            } = LocalDateTime::from_epoch_micros(micros);
+            let date = distant_date(micros.div_euclid(MICROS_A_DAY));
+            Some(format!("{date}T{hour:02}:{minute:02}:{second:02}.{fraction:06}Z"))
         }
     }
 }

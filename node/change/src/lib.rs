@@ -3,6 +3,7 @@
 //! A [`Batch`] holds row changes and the [`ControlEvent`]s between them. Each change names its [`TableSchema`] and its
 //! [`SourceInfo`]. An [`Error`] has an [`ErrorKind`], which decides what follows it.
 
+mod array;
 mod batch;
 mod calendar;
 mod error;
@@ -12,11 +13,12 @@ mod states;
 mod table;
 mod value;
 
+pub use array::{Array, ArrayBuilder, ArrayItem};
 pub use batch::{Batch, BatchMark, BeforeImage, Change, Op, Row};
-pub use calendar::{LocalDateTime, now_micros, rfc3339};
+pub use calendar::{LocalDateTime, distant_date, distant_instant, epoch_day, now_micros, rfc3339};
 pub use error::{Error, ErrorKind, Recovery, Result, causes, fill_in_task, shell_word};
 pub use event::{ColumnEdit, ControlEvent, Lineage, ScanEnd, SchemaChange, Statement, StatementEffect};
 pub use source_info::{SourceField, SourceFieldKind, SourceInfo, UpstreamOffset};
 pub use states::{Cause, Divergence, State, TableState, TableStates, TableStatus};
-pub use table::{Aliases, Column, DataType, TableColumns, TableName, TableSchema};
-pub use value::{Cell, Span, Value};
+pub use table::{Aliases, Column, DataType, Notation, TableColumns, TableName, TableSchema};
+pub use value::{Cell, Span, UNAVAILABLE, Value};

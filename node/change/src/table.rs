@@ -52,11 +52,22 @@ pub enum DataType {
         bytes: u8,
         unsigned: bool,
     },
+    /// Its cells are `UInt` that hold 0 or 1.
+    Boolean,
     Float,
     Double,
+    /// Its cells are `Decimal`, or `Double` for NaN and the infinities.
     Decimal {
         precision: u8,
         scale: u8,
+    },
+    /// Its cells are `Decimal` with up to 19 digits, of which two follow the point.
+    Money,
+    /// Its cells are like those of a `Decimal`, but each has a scale of its own.
+    Numeric,
+    /// Its cells are `Text` that holds the digits 0 and 1.
+    BitString {
+        length: Option<u32>,
     },
     /// Its cells are `UInt`.
     Bit {
@@ -64,9 +75,10 @@ pub enum DataType {
     },
     /// Its cells are `Int`.
     Year,
-    /// Its cells are `LocalDateTime`.
+    /// Its cells are `LocalDateTime`. Outside the years 1 to 9999 they are `Int` that holds days since 1970, and the
+    /// extremes of 32 bits are the infinities.
     Date,
-    /// Its cells are `LocalDateTime`.
+    /// Its cells are `LocalDateTime`. Outside the years 1 to 9999 they are `Micros`, as in a `Timestamp`.
     DateTime {
         precision: u8,
     },
@@ -74,11 +86,21 @@ pub enum DataType {
     Time {
         precision: u8,
     },
-    /// Its cells are `Micros` since 1970 in UTC, or `ZeroTimestamp`.
+    /// Its cells are `Micros` since midnight.
+    TimeOfDay {
+        precision: u8,
+    },
+    /// Its cells are `Text` that holds a time of day and its offset, as in `21:32:03.5+02`.
+    ZonedTime,
+    /// Its cells are `Text` that holds an ISO 8601 duration, `infinity` or `-infinity`.
+    Interval,
+    /// Its cells are `Micros` since 1970 in UTC, whose extremes are the infinities, or `ZeroTimestamp`.
     Timestamp {
         precision: u8,
     },
     Text,
+    /// Its cells are `Text` in this notation.
+    Notation(Notation),
     Bytes,
     /// Its cells are `Text` that holds one label.
     Enum {
@@ -88,7 +110,7 @@ pub enum DataType {
     Set {
         labels: Arc<[String]>,
     },
-    /// Its cells are `Text` that holds compact JSON.
+    /// Its cells are `Text` that holds JSON.
     Json,
     /// Its cells are `Bytes` that hold a little-endian 32-bit SRID, and then WKB.
     Geometry {
@@ -96,11 +118,24 @@ pub enum DataType {
     },
     /// Its cells are `Bytes` that hold little-endian 32-bit floats.
     Vector,
+    /// Its cells are `Bytes` that hold an [`Array`](crate::Array) of this type's values.
+    Array(Arc<DataType>),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Notation {
+    Uuid,
+    Xml,
+    LabelPath,
+    SearchVector,
 }
 
 impl DataType {
     pub fn is_text(&self) -> bool {
-        matches!(self, Self::Text | Self::Enum { .. } | Self::Set { .. } | Self::Json)
+        matches!(
+            self,
+            Self::Text | Self::Notation(_) | Self::Enum { .. } | Self::Set { .. } | Self::Json
+        )
     }
 }
 

@@ -4,6 +4,9 @@ use std::ops::Range;
 
 use crate::LocalDateTime;
 
+/// This text stands for a value that the source has left out of a change. It is Debezium's, which consumers know.
+pub const UNAVAILABLE: &str = "__debezium_unavailable_value";
+
 /// A span is a range of one of a batch's buffers.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Span {
@@ -67,7 +70,7 @@ pub enum Value<'a> {
     UInt(u64),
     Float(f32),
     Double(f64),
-    /// The text has plain digits, no leading zeros and exactly the column's scale, as in `-0.50`.
+    /// The text has plain digits, no leading zeros and exactly the column's scale if it has one, as in `-0.50`.
     Decimal(&'a str),
     Text(&'a str),
     Bytes(&'a [u8]),

@@ -49,6 +49,7 @@ impl Node {
             memory: MemoryPool::new(memory),
             connecting: Arc::new(Semaphore::new(1)),
             spill_dir: spill_dir.path().to_owned(),
+            has_temporary_data: false,
         };
         let token = &session.token;
         let assignment = Assignment {

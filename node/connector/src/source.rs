@@ -101,11 +101,17 @@ pub trait Source: Send + Sync {
 }
 
 /// A source has this if it can list and read its tables. Its capture then serves the sender's [`Scans`](crate::Scans).
-/// The crate `tailrace-copy` does that, and has a function for each method here but `tables`.
+/// The crate `tailrace-copy` does that, and has a function for each method here but the first two.
 #[async_trait]
 pub trait TableSource: Send + Sync {
     /// This method returns the tables that the source would capture now.
     async fn tables(&self, hosts: &[String]) -> Result<Vec<Arc<TableSchema>>>;
+
+    /// A server that lets go of its log at each checkpoint keeps the log from here on, until the result is dropped.
+    /// `verify` asks for that before it reads the checkpoints.
+    async fn hold_log(&self, _hosts: &[String]) -> Result<Option<Box<dyn Send>>> {
+        Ok(None)
+    }
 
     /// This method returns a position like this checkpointed one, from which a capture also copies every table, or
     /// those of a pattern. `verify` runs that capture beside the task's own.

@@ -28,6 +28,8 @@ pub struct TaskContext {
     pub requirements: Arc<Requirements>,
     /// The capture of `verify` is not the owner. It must leave alone whatever the server keeps for the task.
     pub is_owner: bool,
+    /// The task's checkpoints end with this process, so the server should keep nothing for it beyond its connection.
+    pub is_transient: bool,
     /// Repair is automatic, so the source should send what cascades change.
     pub follows_cascades: bool,
     pub schema_provider: Option<Arc<dyn SchemaProvider>>,

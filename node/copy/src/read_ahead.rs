@@ -58,6 +58,7 @@ impl ReadAhead {
                 ..Requirements::default()
             }),
             is_owner: false,
+            is_transient: false,
             follows_cascades: false,
             schema_provider: None,
             progress: Arc::default(),

@@ -46,15 +46,24 @@ impl Job {
         match self.settings.get(CLASS).and_then(|class| class.rsplit('.').next()) {
             _ if self.is_dms => Kind::Dms,
             Some("MySqlConnector" | "MySql" | "MariaDbConnector" | "MariaDb") => Kind::Debezium,
+            _ if self.is_postgres() => Kind::Debezium,
             Some("IcebergSinkConnector" | "IcebergSink") => Kind::Iceberg,
             _ => Kind::Other,
         }
     }
 
     pub fn is_mariadb(&self) -> bool {
-        self.settings
-            .get(CLASS)
-            .is_some_and(|class| class.trim_end_matches("Connector").ends_with("MariaDb"))
+        self.has_class("MariaDb")
+    }
+
+    pub fn is_postgres(&self) -> bool {
+        self.has_class("Postgres")
+    }
+
+    /// Connect takes a class without its package, and without the last word of its name.
+    fn has_class(&self, name: &str) -> bool {
+        let class = self.settings.get(CLASS).and_then(|class| class.rsplit('.').next());
+        class.is_some_and(|class| class.trim_end_matches("Connector") == name)
     }
 
     pub fn described(&self) -> String {

@@ -60,7 +60,7 @@ pub fn import(inputs: Inputs, options: &Options) -> Result<Imported> {
         Kind::Dms => dms::translate,
         Kind::Other => {
             bail!(
-                "{} is neither Debezium's MySQL or MariaDB connector nor the Iceberg sink",
+                "{} is neither Debezium's MySQL, MariaDB or PostgreSQL connector nor the Iceberg sink",
                 jobs[0].described()
             )
         }

@@ -141,6 +141,12 @@ fn shards(translations: &mut [Translation]) -> (Table, Table) {
         let Some(Shard { name, host, start_at }) = translation.shard.take() else {
             continue;
         };
+        // MySQL's positions belong to a server, and PostgreSQL's to all of a shard's.
+        let owner = if translation.is_postgres() {
+            name.clone()
+        } else {
+            host.clone()
+        };
         if let Some(other) = readers.insert(host.clone(), translation.name.clone()) {
             translation.refuse(
                 "host",
@@ -151,7 +157,7 @@ fn shards(translations: &mut [Translation]) -> (Table, Table) {
             translation.refuse("name", format!("another shard is also named {name}; import each apart"));
         }
         if let Some(start_at) = start_at {
-            starts.insert(host, start_at);
+            starts.insert(owner, start_at);
         }
     }
     (shards, starts)

@@ -56,6 +56,23 @@ impl Translation {
         }
     }
 
+    pub fn is_postgres(&self) -> bool {
+        self.value("source.type").and_then(Value::as_str) == Some("postgres")
+    }
+
+    /// This method returns the variables that stand for the source's user and password.
+    pub fn login_variables(&self) -> [&'static str; 2] {
+        if self.is_postgres() {
+            ["PGUSER", "PGPASSWORD"]
+        } else {
+            ["MYSQL_USER", "MYSQL_PASSWORD"]
+        }
+    }
+
+    pub fn default_port(&self) -> i64 {
+        if self.is_postgres() { 5432 } else { 3306 }
+    }
+
     /// An empty value counts as none.
     pub fn get(&self, key: &str) -> Option<&str> {
         self.settings

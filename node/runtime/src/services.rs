@@ -36,4 +36,6 @@ pub struct NodeResources {
     /// A task holds a permit while it connects to its source.
     pub connecting: Arc<Semaphore>,
     pub spill_dir: PathBuf,
+    /// The node is a `run` whose data folder is removed when it ends.
+    pub has_temporary_data: bool,
 }

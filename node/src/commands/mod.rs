@@ -44,7 +44,12 @@ fn memory(text: &str) -> Result<usize, String> {
 }
 
 /// This function starts a node. `run` gives the definition of its one pipeline as `only`.
-async fn start(config: MemberConfig, resources: &Resources, only: Option<String>) -> Result<(Member, Runner)> {
+async fn start(
+    config: MemberConfig,
+    resources: &Resources,
+    only: Option<String>,
+    has_temporary_data: bool,
+) -> Result<(Member, Runner)> {
     // Each task holds a socket or more, and the usual soft limit is 1,024.
     rlimit::increase_nofile_limit(u64::MAX).context("cannot raise the limit on open files")?;
     tailrace_supervision::start(&config.data_dir);
@@ -57,6 +62,7 @@ async fn start(config: MemberConfig, resources: &Resources, only: Option<String>
         memory: MemoryPool::new(resources.memory),
         connecting: Arc::new(Semaphore::new(resources.max_connecting.get().into())),
         spill_dir,
+        has_temporary_data,
     };
     let node = Node {
         registry: &REGISTRY,

@@ -74,7 +74,7 @@ pub async fn run(args: NodeArgs) -> Result<ExitCode> {
         timing,
     };
     let (member, runner) = tokio::select! {
-        started = super::start(config, &resources, None) => started?,
+        started = super::start(config, &resources, None, false) => started?,
         () = signals.next() => return Ok(ExitCode::SUCCESS),
     };
     let (outcome, exit) = runner

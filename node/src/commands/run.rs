@@ -73,7 +73,7 @@ pub async fn run(args: RunArgs) -> Result<ExitCode> {
 
     // Nothing depends on the output of a URL's pipeline, or on what a terminal shows.
     let is_feed = prints_records && args.pipeline.exists() && !std::io::stdout().is_terminal();
-    let (data_dir, _temporary) = match args.data_dir {
+    let (data_dir, temporary) = match args.data_dir {
         Some(given) => (given, None),
         None => usual_data_dir(&pipeline, is_feed)?,
     };
@@ -87,7 +87,7 @@ pub async fn run(args: RunArgs) -> Result<ExitCode> {
         security: args.security.try_into()?,
         timing: Timing::default(),
     };
-    let (member, runner) = super::start(config, &args.resources, Some(definition.clone())).await?;
+    let (member, runner) = super::start(config, &args.resources, Some(definition.clone()), temporary.is_some()).await?;
     member.apply_only(&definition).await?;
     if args.copy_again {
         member.copy_again(&pipeline.name).await?;

@@ -1,5 +1,6 @@
 //! A cluster goes through changes that MySQL does not log and loses its leader, under load, and ends equal to MySQL.
 
+pub mod postgres;
 mod store;
 
 use std::time::{Duration, Instant};

@@ -7,12 +7,12 @@ use testbed::{Kafka, MySql, Pipeline, Reader, tailrace};
 
 use super::report;
 use crate::contenders::Cost;
-use crate::sysbench::{CHANGES_PER_TRANSACTION, DATABASE, Sysbench};
+use crate::sysbench::{CHANGES_PER_TRANSACTION, DATABASE, Server, Sysbench};
 
 pub fn compare(mysql: &MySql, kafka: &Kafka, other: PathBuf, changes: u64, runs: u32) {
     let transactions = changes / CHANGES_PER_TRANSACTION;
     let changes = transactions * CHANGES_PER_TRANSACTION;
-    let sysbench = Sysbench::prepare(mysql, changes / 8);
+    let sysbench = Sysbench::prepare(Server::MySql(mysql), changes / 8);
     eprintln!("Writing a backlog of {changes} changes");
     sysbench.write(transactions);
 

@@ -162,3 +162,17 @@ tests:
               summary: The sink of pipeline p differs from the source in 2 of its tables.
               runbook_url: docs/runbook.md#tailracetablesdiverged
       - {alertname: TailraceTablesDiverged, eval_time: 14m}
+
+  - name: a slot keeps much WAL, first for a moment and then for long
+    interval: 1m
+    input_series:
+      - {series: 'tailrace_retained_wal_bytes{job="tailrace", instance="a", pipeline="p", shard="s1"}', values: 2e10x3 1e6x5 2e10x20}
+    alert_rule_test:
+      - {alertname: TailraceRetainedWalHigh, eval_time: 14m}
+      - alertname: TailraceRetainedWalHigh
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {job: tailrace, pipeline: p, shard: s1, severity: critical}
+            exp_annotations:
+              summary: The slot of pipeline p keeps 20GB of WAL on shard s1.
+              runbook_url: docs/runbook.md#tailraceretainedwalhigh

@@ -81,6 +81,8 @@ pub fn assert_rules_have_data(prometheus: &str) {
             .filter(|(_, limit)| limit.parse::<f64>().is_ok());
         match threshold {
             _ if rule["type"] == "recording" => drop(wait_for_data(prometheus, text(&rule["name"]))),
+            // The caller's cluster reads MySQL. The tests of slots see this metric.
+            Some((measure, _)) if measure.ends_with("(tailrace_retained_wal_bytes)") => {}
             Some((measure, _)) => drop(wait_for_data(prometheus, measure)),
             // The caller brings these about.
             None => assert!(

@@ -32,6 +32,8 @@ pub trait FormatType: DeserializeOwned + JsonSchema + Default {
 pub struct FormatContext<'a> {
     pub pipeline: &'a str,
     pub source: SourceDescription,
+    /// The source has one if its tables are [named by schema](crate::SourceType::database).
+    pub database: Option<&'a str>,
     pub mappings: Option<&'a TableMappings>,
     /// The sink [may repeat records](crate::SinkCapabilities::needs_sequences), and carries only their values.
     pub needs_sequences: bool,

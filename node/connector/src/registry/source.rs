@@ -15,8 +15,10 @@ use crate::{Requirements, Source};
 
 /// A crate implements this for the struct that reads its `[source]`.
 pub trait SourceType: SourceConnector + DeserializeOwned + JsonSchema {
-    /// This is the value of `source.type`, and of Debezium's `source.connector`.
+    /// This is the value of `source.type`.
     const TYPE: &'static str;
+    /// This is the value of Debezium's `source.connector`.
+    const CONNECTOR: &'static str = Self::TYPE;
     /// These fields say where each change comes from.
     const FIELDS: &'static [SourceField] = &[];
     /// Otherwise the node reads them from `source.shards` or `source.topology`, which the settings must let pass.
@@ -31,6 +33,11 @@ pub trait SourceType: SourceConnector + DeserializeOwned + JsonSchema {
 
     /// This method takes on what the rest of the pipeline asks for, and refuses settings that cannot work.
     fn prepare(self, setup: SourceSetup) -> Result<Self, String>;
+
+    /// A source whose tables are named by schema returns the database that holds them all.
+    fn database(&self) -> Option<&str> {
+        None
+    }
 
     /// This function returns a checkpointed position as entries for Kafka Connect's offsets API. `prefix` is the
     /// connector's `topic.prefix`, where each shard is one connector's.
@@ -96,6 +103,7 @@ pub struct SourceDraft {
 #[derive(Debug, Clone, Copy)]
 pub struct SourceDescription {
     pub name: &'static str,
+    pub connector: &'static str,
     pub fields: &'static [SourceField],
 }
 
@@ -111,6 +119,7 @@ pub struct SourceEntry {
     pub url: Option<UrlForm>,
     pub schema: fn() -> Value,
     pub parse: Parse,
+    pub database: fn(&Document) -> Option<String>,
     pub connect_offsets: ConnectOffsets,
 }
 
@@ -119,6 +128,7 @@ impl SourceEntry {
         Self {
             description: SourceDescription {
                 name: T::TYPE,
+                connector: T::CONNECTOR,
                 fields: T::FIELDS,
             },
             finds_own_shards: T::FINDS_OWN_SHARDS,
@@ -127,6 +137,7 @@ impl SourceEntry {
             url: T::URL,
             schema: || super::schema_with_type::<T>(T::TYPE),
             parse: |document, setup| Ok(Arc::new(document.source::<T>()?.prepare(setup)?)),
+            database: |document| document.source::<T>().ok()?.database().map(Into::into),
             connect_offsets: T::connect_offsets,
         }
     }

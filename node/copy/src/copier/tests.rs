@@ -137,6 +137,7 @@ impl Log {
             task_settings: watch::channel(TaskSettings::default()).1,
             requirements: Arc::default(),
             is_owner: true,
+            is_transient: false,
             follows_cascades: false,
             schema_provider: None,
             progress: Arc::default(),

@@ -43,7 +43,7 @@ impl ColumnMask {
 
     pub fn write(&self, out: &mut Vec<u8>, writer: &ValueWriter, value: Value) {
         match (self, value) {
-            (_, Value::Unchanged) => json::put(out, "null"),
+            (_, Value::Unchanged) => writer.write(out, value),
             (Self::Constant(text), _) => out.extend_from_slice(text),
             (Self::Hash(hasher), Value::Text(text)) => json::string(out, hasher.hash(text, &mut [0; _])),
             (Self::Hash(_), _) => json::put(out, "null"),

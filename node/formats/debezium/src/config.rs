@@ -28,6 +28,7 @@ config_with_rules! {
         pub(crate) decimals: Decimals,
         pub(crate) unsigned_bigints: UnsignedBigints,
         pub(crate) times: Times,
+        pub(crate) intervals: Intervals,
         pub(crate) binary: Binary,
     } + RulesConfig + {
         pub(crate) unmasked_keys: bool,
@@ -103,6 +104,7 @@ pub enum UnsignedBigints {
 pub enum Times {
     #[default]
     Adaptive,
+    AdaptiveTimeMicroseconds,
     Connect,
     Microseconds,
     Nanoseconds,
@@ -117,6 +119,14 @@ pub enum Binary {
     Base64,
     Base64UrlSafe,
     Hex,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Intervals {
+    #[default]
+    Numeric,
+    String,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]
@@ -256,12 +266,12 @@ pub const DELETED_FIELD: &str = "__deleted";
 
 impl Flatten {
     pub(crate) fn validate_for_values_alone(&self, added: &AddedFields) -> Result<(), String> {
-        let has = |wanted| added.fields.iter().any(|(_, meta)| *meta == wanted);
+        let has = |is_wanted: fn(&Meta) -> bool| added.fields.iter().any(|(_, meta)| is_wanted(meta));
         let problem = if !self.headers.is_empty() {
             "this sink's records have no headers; move format.flatten.headers to format.flatten.fields"
         } else if !self.rewrites() && self.deletes != Deletes::Drop {
             "this sink has no tombstones, so deletes would be lost; set format.flatten.deletes = \"rewrite\""
-        } else if !has(Meta::Shard) || !has(Meta::Sequence) {
+        } else if !has(|meta| *meta == Meta::Shard) || !has(|meta| matches!(meta, Meta::Sequence(_))) {
             "readers could not drop repeats; add \"source.shard\" and \"source.sequence\" to format.flatten.fields"
         } else {
             return Ok(());

@@ -310,6 +310,9 @@ impl Emitter<'_> {
             return Err(why.clone());
         }
         let (before, after) = (batch.before(change), batch.after(change));
+        for row in [before, after].into_iter().flatten() {
+            self.plan.require_fit(row)?;
+        }
         match (change.op, before.zip(after), &self.plan.key) {
             (Op::Read, ..) => self.event(change, "r", None, after, None),
             (Op::Insert, ..) => self.event(change, "c", None, after, None),

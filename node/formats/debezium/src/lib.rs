@@ -20,6 +20,7 @@ mod schema;
 mod source_block;
 #[cfg(test)]
 mod tests;
+mod text_values;
 mod value;
 
 use std::sync::Arc;
@@ -62,6 +63,8 @@ struct Settings {
     prefix: String,
     connector: &'static str,
     source_fields: &'static [SourceField],
+    /// With this, `source.db` is the same for all tables, and the first part of a table's name is `source.schema`.
+    database: Option<String>,
     config: DebeziumConfig,
     added: AddedFields,
     rules: Arc<Rules>,
@@ -77,7 +80,7 @@ impl Debezium {
             mapping_rules = mappings.column_rules();
         }
         let added = match &config.flatten {
-            Some(flatten) => AddedFields::new(flatten, context.source.fields)?,
+            Some(flatten) => AddedFields::new(flatten, context.source.fields, context.database.is_some())?,
             None => AddedFields::default(),
         };
         config.validate()?;
@@ -88,8 +91,11 @@ impl Debezium {
         }
         Ok(Self(Arc::new(Settings {
             prefix: config.topic_prefix.as_deref().unwrap_or(context.pipeline).to_owned(),
-            connector: config.connector.map_or(context.source.name, |named| named.as_str()),
+            connector: config
+                .connector
+                .map_or(context.source.connector, |named| named.as_str()),
             source_fields: context.source.fields,
+            database: context.database.map(Into::into),
             rules: Arc::new(Rules::new(config.rules(), mapping_rules)),
             has_sequences: context.needs_sequences,
             config,

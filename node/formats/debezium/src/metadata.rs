@@ -17,9 +17,11 @@ pub enum Meta {
     CommitMillis,
     Snapshot,
     Database,
-    Sequence,
+    /// A source that declares a field of this name gives the value, unless the sink needs a sequence of Tailrace's own.
+    Sequence(Option<DeclaredField>),
     CommitMicros,
     CommitNanos,
+    Schema,
     Table,
     /// The pipeline's source has declared this field.
     Declared(DeclaredField),
@@ -33,17 +35,20 @@ pub enum Meta {
     Nanos,
 }
 
+pub const SEQUENCE: &str = "sequence";
+
 /// Every `source` starts with these fields. Each block lists its fields in the order in which they are written.
-const COMMON_SOURCE: [(&str, Meta); 10] = [
+const COMMON_SOURCE: [(&str, Meta); 11] = [
     ("version", Meta::Version),
     ("connector", Meta::Connector),
     ("name", Meta::Name),
     ("ts_ms", Meta::CommitMillis),
     ("snapshot", Meta::Snapshot),
     ("db", Meta::Database),
-    ("sequence", Meta::Sequence),
+    (SEQUENCE, Meta::Sequence(None)),
     ("ts_us", Meta::CommitMicros),
     ("ts_ns", Meta::CommitNanos),
+    ("schema", Meta::Schema),
     ("table", Meta::Table),
 ];
 const TRANSACTION: [(&str, Meta); 3] = [
@@ -60,10 +65,13 @@ const TOP: [(&str, Meta); 4] = [
 
 impl Meta {
     pub fn schema(self) -> Schema {
-        use Meta::*;
+        use Meta::{
+            CommitMicros, CommitMillis, CommitNanos, Connector, Database, Declared, Micros, Millis, Name, Nanos, Op,
+            Sequence, Shard, Snapshot, Table, TableOrder, TotalOrder, TransactionId, Version,
+        };
         match self {
-            Version | Connector | Name | Database | TransactionId | Op => Schema::of("string"),
-            Sequence | Table | Shard => Schema::of("string").optional(),
+            Version | Connector | Name | Database | Self::Schema | TransactionId | Op => Schema::of("string"),
+            Sequence(_) | Table | Shard => Schema::of("string").optional(),
             CommitMillis | TotalOrder | TableOrder => Schema::of("int64"),
             CommitMicros | CommitNanos | Millis | Micros | Nanos => Schema::of("int64").optional(),
             Declared(declared) => declared_schema(declared.field),
@@ -88,9 +96,18 @@ fn declared_schema(field: SourceField) -> Schema {
 }
 
 /// This function lists the fields of `source`, for a source that declares these.
-fn source_block(declared: &[SourceField]) -> Vec<(&'static str, Meta)> {
+fn source_block(declared: &[SourceField], has_schemas: bool) -> Vec<(&'static str, Meta)> {
     let mut block = COMMON_SOURCE.to_vec();
-    block.extend(DeclaredField::all(declared).map(|declared| (declared.field.name, Meta::Declared(declared))));
+    block.retain(|(_, meta)| has_schemas || *meta != Meta::Schema);
+    for declared in DeclaredField::all(declared) {
+        match block
+            .iter_mut()
+            .find(|(name, _)| *name == SEQUENCE && declared.field.name == SEQUENCE)
+        {
+            Some((_, meta)) => *meta = Meta::Sequence(Some(declared)),
+            None => block.push((declared.field.name, Meta::Declared(declared))),
+        }
+    }
     block.push(("shard", Meta::Shard));
     block
 }
@@ -101,9 +118,13 @@ fn schemas(block: &[(&'static str, Meta)]) -> Vec<(&'static str, Schema)> {
 
 pub fn source_schema(settings: &Settings) -> Schema {
     let name = format!("io.debezium.connector.{}.Source", settings.connector);
-    Schema::structure(schemas(&source_block(settings.source_fields)))
-        .named(name)
-        .version(1)
+    let has_schemas = settings.database.is_some();
+    let mut fields = schemas(&source_block(settings.source_fields, has_schemas));
+    // Only the connectors that name no schema log statements, which may concern no table.
+    if let Some((_, table)) = fields.iter_mut().find(|(name, _)| has_schemas && *name == "table") {
+        *table = Schema::of("string");
+    }
+    Schema::structure(fields).named(name).version(1)
 }
 
 pub fn envelope_schema(settings: &Settings, row: Schema) -> Schema {
@@ -173,8 +194,8 @@ pub struct AddedFields {
 
 impl AddedFields {
     /// This function fails if the settings name a field that the envelope lacks with this source.
-    pub fn new(flatten: &Flatten, declared: &[SourceField]) -> Result<Self, String> {
-        let source = source_block(declared);
+    pub fn new(flatten: &Flatten, declared: &[SourceField], has_schemas: bool) -> Result<Self, String> {
+        let source = source_block(declared, has_schemas);
         let resolve = |setting: &str, fields: &[AddedField], prefix: &str| {
             let resolved = fields
                 .iter()

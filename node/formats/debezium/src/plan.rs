@@ -21,6 +21,8 @@ pub struct Plan {
     pub key: Option<Key>,
     /// The table is refused with this error once it has an old row of which only the source's key is known.
     pub key_refusal: Option<Error>,
+    /// The row's fields at these indexes may hold values that their schemas have no place for.
+    doubtful: Vec<usize>,
 }
 
 impl Plan {
@@ -41,7 +43,9 @@ impl Plan {
         }
         let key = Key::new(settings, shard, table, &destination)?;
         let is_keyless = key.is_none() && !table.columns.is_empty();
+        let is_doubtful = |index: &usize| config.value_schemas && row.0[*index].writer.may_exceed_schema();
         Ok(Self {
+            doubtful: (0..row.0.len()).filter(is_doubtful).collect(),
             wrapper: SchemaWrapper::new(config.value_schemas, || {
                 value_schema(settings, &destination.topic, &row)
             }),
@@ -53,6 +57,24 @@ impl Plan {
             key,
             row,
         })
+    }
+
+    /// Connect's converter would stop its consumer at such a value, and Debezium drops or garbles it.
+    #[inline]
+    pub fn require_fit(&self, row: Row) -> Result<()> {
+        for field in self.doubtful.iter().map(|index| &self.row.0[*index]) {
+            if let Some(excess) = field.writer.excess(row.get(field.column)) {
+                return Err(Error::new(
+                    ErrorKind::Unsupported,
+                    format!(
+                        "column {} holds {excess}, which its schema has no place for",
+                        field.name
+                    ),
+                    "Set format.value_schemas to false, or for numbers format.decimals to \"string\", or leave the column out.",
+                ));
+            }
+        }
+        Ok(())
     }
 }
 

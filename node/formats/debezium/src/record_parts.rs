@@ -163,7 +163,8 @@ fn read_source<'a>(scanner: &mut Scanner<'a>) -> Option<SourceNames<'a>> {
         match name {
             b"\"name\"" => source.name = value,
             b"\"shard\"" => source.shard = value,
-            b"\"db\"" => source.database = value,
+            // A schema comes after its database, and takes its place in a table's name.
+            b"\"db\"" | b"\"schema\"" => source.database = value,
             b"\"table\"" => source.table = value,
             b"\"ts_us\"" => source.micros = value,
             _ => {}

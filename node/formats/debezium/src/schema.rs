@@ -1,10 +1,10 @@
 //! This module writes Kafka Connect's schemas exactly as its JSON converter does, since they are part of a key's bytes.
 
-use tailrace_change::DataType;
+use tailrace_change::{DataType, Notation};
 use tailrace_format_json::{self as json, put};
 
 use crate::column_mask::ColumnMask;
-use crate::config::{Binary, Decimals, Times};
+use crate::config::{Binary, Decimals, Intervals, Times};
 use crate::value::{Unit, ValueWriter};
 
 #[derive(Clone, Default)]
@@ -123,16 +123,48 @@ impl Schema {
             DataType::Int { .. } => Self::of("int64"),
             DataType::Float => Self::of("float"),
             DataType::Double => Self::of("double"),
-            DataType::Decimal { precision, scale } => match writer.decimals {
-                Decimals::Precise => decimal(*precision, *scale),
-                Decimals::Double => Self::of("double"),
-                Decimals::String => Self::of("string"),
+            DataType::Decimal { .. } | DataType::Money | DataType::Numeric if writer.decimals == Decimals::Double => {
+                Self::of("double")
+            }
+            DataType::Decimal { .. } | DataType::Money | DataType::Numeric if writer.decimals == Decimals::String => {
+                Self::of("string")
+            }
+            DataType::Decimal { precision, scale } => decimal(*precision, *scale),
+            DataType::Money => Self::connect_type("bytes", "Decimal").parameter("scale", 2),
+            DataType::Numeric => Self {
+                doc: Some("Variable scaled decimal"),
+                ..Self::structure([("scale", Self::of("int32")), ("value", Self::of("bytes"))])
+                    .named("io.debezium.data.VariableScaleDecimal")
+                    .version(1)
             },
-            DataType::Bit { bits: 1 } => Self::of("boolean"),
+            DataType::Boolean | DataType::Bit { bits: 1 } => Self::of("boolean"),
+            DataType::BitString { length } => {
+                Self::logical("bytes", "data.Bits").parameter("length", length.unwrap_or(i32::MAX as u32))
+            }
+            DataType::ZonedTime => Self::logical("string", "time.ZonedTime"),
+            DataType::Interval => match writer.intervals {
+                Intervals::Numeric => Self::logical("int64", "time.MicroDuration"),
+                Intervals::String => Self::logical("string", "time.Interval"),
+            },
+            DataType::Notation(notation) => Self::logical(
+                "string",
+                match notation {
+                    Notation::Uuid => "data.Uuid",
+                    Notation::Xml => "data.Xml",
+                    Notation::LabelPath => "data.Ltree",
+                    Notation::SearchVector => "data.Tsvector",
+                },
+            ),
+            DataType::Array(_) => Self::array(
+                writer
+                    .element
+                    .as_ref()
+                    .map_or_else(Self::default, |element| Self::of_column(element, None)),
+            ),
             DataType::Bit { bits } => Self::logical("bytes", "data.Bits").parameter("length", bits),
             DataType::Year => Self::logical("int32", "time.Year"),
             DataType::Date => Self::of_time(writer, "Date", "int32"),
-            DataType::Time { .. } => Self::of_time(writer, "Time", "int32"),
+            DataType::Time { .. } | DataType::TimeOfDay { .. } => Self::of_time(writer, "Time", "int32"),
             DataType::DateTime { .. } => Self::of_time(writer, "Timestamp", "int64"),
             DataType::Timestamp { .. } => Self::logical("string", "time.ZonedTimestamp"),
             DataType::Bytes if writer.binary == Binary::Bytes => Self::of("bytes"),

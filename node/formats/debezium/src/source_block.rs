@@ -1,11 +1,13 @@
 //! This module gives the values of an envelope's metadata, and writes its `source` block.
 
+use std::ops::Range;
+
 use tailrace_change::{Batch, SourceFieldKind, SourceInfo, Value, now_micros};
 use tailrace_connector::format::DeclaredField;
 use tailrace_format_json::{self as json, put};
 
 use crate::Settings;
-use crate::metadata::Meta;
+use crate::metadata::{Meta, SEQUENCE};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Scalar<'a> {
@@ -126,9 +128,14 @@ impl<'a> SourceBlock<'a> {
             Meta::Snapshot if self.is_copy => Text("true"),
             // In Debezium "false" is only the default of `snapshot`, and flattening loses it.
             Meta::Snapshot => Null,
-            Meta::Database => Text(self.database),
+            Meta::Database => Text(self.settings.database.as_deref().unwrap_or(self.database)),
+            Meta::Schema => Text(self.database),
             Meta::Table => self.table.map_or(Null, Text),
-            Meta::Sequence => record.sequence.map_or(Null, Text),
+            Meta::Sequence(declared) => match (record.sequence, declared) {
+                (Some(sequence), _) => Text(sequence),
+                (None, Some(field)) => origin.get(field, record.row),
+                (None, None) => Null,
+            },
             Meta::Declared(field) => origin.get(field, record.row),
             Meta::Shard => Text(self.shard),
             Meta::TransactionId => record.order.map_or(Null, |order| Text(order.id)),
@@ -148,12 +155,13 @@ pub struct SourceWriter {
     opening: Vec<u8>,
     /// Each field comes with its `,"name":`.
     declared: Vec<(Vec<u8>, DeclaredField)>,
+    declared_sequence: Option<DeclaredField>,
     closing: Vec<u8>,
     /// A transaction's changes share their time, so its milliseconds, microseconds and nanoseconds are kept as text.
     time: (Option<i64>, [Vec<u8>; 3]),
     text: Vec<u8>,
-    /// The `null` of `sequence` starts at this offset in `text`.
-    sequence_at: usize,
+    /// The value of `sequence` stands here in `text`.
+    sequence_at: Range<usize>,
     /// The row's number belongs at each of these offsets in `text`.
     row_at: Vec<usize>,
 }
@@ -173,18 +181,21 @@ impl SourceWriter {
         Self {
             opening,
             declared: DeclaredField::all(source_fields)
+                .filter(|declared| declared.field.name != SEQUENCE)
                 .map(|declared| (label(declared.field.name), declared))
                 .collect(),
+            declared_sequence: DeclaredField::all(source_fields).find(|declared| declared.field.name == SEQUENCE),
             closing: [label("shard"), json::quoted(shard), vec![b'}']].concat(),
             time: Default::default(),
             text: Vec::new(),
-            sequence_at: 0,
+            sequence_at: 0..0,
             row_at: Vec::new(),
         }
     }
 
     pub fn set(&mut self, source: &SourceBlock) {
         let SourceBlock {
+            settings,
             database,
             table,
             is_copy,
@@ -212,13 +223,20 @@ impl SourceWriter {
                 r#","snapshot":"false","db":"#
             },
         );
-        json::string(out, database);
+        json::string(out, settings.database.as_deref().unwrap_or(database));
         put(out, ",\"sequence\":");
-        self.sequence_at = out.len();
-        put(out, "null,\"ts_us\":");
+        self.sequence_at.start = out.len();
+        let sequence = self.declared_sequence.map(|field| origin.get(&field, 0));
+        sequence.unwrap_or(Scalar::Null).write(out);
+        self.sequence_at.end = out.len();
+        put(out, ",\"ts_us\":");
         out.extend_from_slice(micros);
         put(out, ",\"ts_ns\":");
         out.extend_from_slice(nanos);
+        if settings.database.is_some() {
+            put(out, ",\"schema\":");
+            json::string(out, database);
+        }
         put(out, ",\"table\":");
         table.map_or(Scalar::Null, Scalar::Text).write(out);
 
@@ -238,9 +256,9 @@ impl SourceWriter {
     pub fn write(&self, out: &mut Vec<u8>, row: u32, sequence: Option<&str>) {
         let mut written = 0;
         if let Some(sequence) = sequence {
-            out.extend_from_slice(&self.text[..self.sequence_at]);
+            out.extend_from_slice(&self.text[..self.sequence_at.start]);
             json::string(out, sequence);
-            written = self.sequence_at + "null".len();
+            written = self.sequence_at.end;
         }
         for &at in &self.row_at {
             out.extend_from_slice(&self.text[written..at]);

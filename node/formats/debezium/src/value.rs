@@ -3,10 +3,16 @@
 use std::io::Write;
 
 use num_bigint::BigInt;
-use tailrace_change::{Column, DataType, LocalDateTime, Value};
+use tailrace_change::{
+    Array, ArrayItem, Column, DataType, LocalDateTime, Notation, Value, distant_date, distant_instant,
+};
 use tailrace_format_json::{self as json, put};
 
-use crate::config::{Binary, DebeziumConfig, Decimals, Times, UnsignedBigints};
+use crate::config::{Binary, DebeziumConfig, Decimals, Intervals, Times, UnsignedBigints};
+use crate::text_values::{self, Interval};
+
+/// Debezium makes this UUID of its placeholder.
+const UNAVAILABLE_UUID: &str = "b68a35a7-17ad-35b3-af2a-ae46edb4545a";
 
 /// A value writer holds the type of one column, and the settings that decide how its values are written.
 pub struct ValueWriter {
@@ -18,6 +24,9 @@ pub struct ValueWriter {
     /// The column is a BIGINT UNSIGNED that is written as a decimal.
     pub is_precise_bigint: bool,
     pub unit: Unit,
+    pub intervals: Intervals,
+    /// An array has a writer for its elements.
+    pub element: Option<Box<ValueWriter>>,
 }
 
 /// A date or a time is written in such a unit.
@@ -35,11 +44,23 @@ impl ValueWriter {
         let unit = match (config.times, &column.kind) {
             (Times::Isostring, _) => Unit::Iso,
             (_, DataType::Date) => Unit::Days,
-            (Times::Connect, _) | (Times::Adaptive, DataType::DateTime { precision: 0..=3 }) => Unit::Millis,
-            (Times::Adaptive | Times::Microseconds, _) => Unit::Micros,
+            (Times::Connect, _)
+            | (Times::Adaptive | Times::AdaptiveTimeMicroseconds, DataType::DateTime { precision: 0..=3 })
+            | (Times::Adaptive, DataType::TimeOfDay { precision: 0..=3 }) => Unit::Millis,
+            (Times::Adaptive | Times::AdaptiveTimeMicroseconds | Times::Microseconds, _) => Unit::Micros,
             (Times::Nanoseconds, _) => Unit::Nanos,
         };
+        let element = match &column.kind {
+            DataType::Array(kind) => Some(Column {
+                name: String::new(),
+                kind: (**kind).clone(),
+                nullable: true,
+            }),
+            _ => None,
+        };
         Self {
+            intervals: config.intervals,
+            element: element.map(|element| Box::new(Self::new(&element, config))),
             kind: column.kind.clone(),
             nullable: column.nullable,
             decimals: config.decimals,
@@ -58,24 +79,46 @@ impl ValueWriter {
     #[inline]
     pub fn write(&self, out: &mut Vec<u8>, value: Value) {
         match (value, &self.kind) {
+            (Value::Null, _) => put(out, "null"),
             // Only a before image holds an unchanged value here, since the encoder refuses a partial after image.
-            (Value::Null | Value::Unchanged, _) => put(out, "null"),
+            (Value::Unchanged, _) => self.unknown(out),
+            (Value::Int(days), DataType::Date) if self.unit == Unit::Iso => distant_iso_date(out, days),
             (Value::Int(int), _) => json::integer(out, int),
+            (
+                Value::Text(text),
+                DataType::BitString { .. } | DataType::ZonedTime | DataType::Interval | DataType::Array(_),
+            ) => self.convert_text(out, text),
             (Value::Text(text), _) => json::string(out, text),
-            (Value::UInt(bit), DataType::Bit { bits: 1 }) => put(out, if bit == 0 { "false" } else { "true" }),
+            (Value::UInt(bit), DataType::Boolean | DataType::Bit { bits: 1 }) => {
+                put(out, if bit == 0 { "false" } else { "true" })
+            }
             (Value::UInt(int), DataType::Bit { bits }) => {
                 json::base64(out, &int.to_le_bytes()[..bits.div_ceil(8).min(8).into()])
             }
             (Value::UInt(int), _) if self.is_precise_bigint => twos_complement(out, int.into()),
             (Value::UInt(int), _) => json::integer(out, int),
             (Value::Float(float), _) => json::float(out, float),
+            (Value::Double(special), DataType::Decimal { .. } | DataType::Numeric)
+                if self.decimals == Decimals::String =>
+            {
+                let infinity = if special > 0.0 {
+                    "POSITIVE_INFINITY"
+                } else {
+                    "NEGATIVE_INFINITY"
+                };
+                json::string(out, if special.is_nan() { "NAN" } else { infinity })
+            }
             (Value::Double(float), _) => json::float(out, float),
+            (Value::Decimal(digits), DataType::Numeric) if self.decimals == Decimals::Precise => {
+                variable_scale(out, digits)
+            }
             (Value::Decimal(digits), _) => match self.decimals {
                 Decimals::Precise => unscaled(out, digits),
                 Decimals::Double => json::float(out, digits.parse().unwrap_or(f64::NAN)),
                 Decimals::String => json::string(out, digits),
             },
             (Value::Bytes(bytes), DataType::Geometry { point }) => geometry(out, bytes, *point),
+            (Value::Bytes(bytes), DataType::Array(_)) => self.array(out, Array::of(bytes)),
             (Value::Bytes(bytes), DataType::Vector) => vector(out, bytes),
             (Value::Bytes(bytes), _) => match self.binary {
                 Binary::Bytes | Binary::Base64 => json::base64(out, bytes),
@@ -86,7 +129,115 @@ impl ValueWriter {
             (Value::ZeroTimestamp, _) if self.nullable => put(out, "null"),
             (Value::ZeroTimestamp, _) => instant(out, 0, 0),
             (Value::Micros(micros), DataType::Timestamp { precision }) => instant(out, micros, *precision),
+            (Value::Micros(micros), DataType::DateTime { .. }) => self.date_time(out, micros),
             (Value::Micros(micros), _) => self.time(out, micros),
+        }
+    }
+
+    /// This method says whether the column may hold a value that its Connect schema has no place for.
+    pub fn may_exceed_schema(&self) -> bool {
+        let is_decimal = matches!(self.kind, DataType::Decimal { .. } | DataType::Numeric);
+        self.element.is_some() || is_decimal && self.decimals == Decimals::Precise
+    }
+
+    /// This method returns what the value is, if the column's Connect schema has no place for it.
+    pub fn excess(&self, value: Value) -> Option<&'static str> {
+        match (value, &self.element) {
+            (Value::Double(_), None) if self.may_exceed_schema() => Some("NaN or an infinity"),
+            (Value::Bytes(bytes), Some(element)) => Array::of(bytes).skip(1).find_map(|item| match item {
+                ArrayItem::Open => Some("an array of several dimensions"),
+                ArrayItem::Close => None,
+                ArrayItem::Element(value) => element.excess(value),
+            }),
+            _ => None,
+        }
+    }
+
+    /// A required field cannot be null, so Debezium gives it the zero of its type where the source has sent no value.
+    fn unknown(&self, out: &mut Vec<u8>) {
+        let zero = match &self.kind {
+            _ if self.nullable => Value::Null,
+            DataType::Int { .. } | DataType::Year => Value::Int(0),
+            DataType::Boolean | DataType::Bit { .. } => Value::UInt(0),
+            DataType::Float | DataType::Double => Value::Double(0.0),
+            DataType::Decimal { .. } | DataType::Money | DataType::Numeric => Value::Decimal("0"),
+            DataType::Date | DataType::DateTime { .. } => Value::LocalDateTime(LocalDateTime::from_epoch_micros(0)),
+            DataType::Time { .. } | DataType::TimeOfDay { .. } => Value::Micros(0),
+            DataType::Timestamp { .. } => Value::ZeroTimestamp,
+            DataType::ZonedTime => Value::Text("00:00:00+00"),
+            DataType::Interval => Value::Text("PT0S"),
+            DataType::Geometry { .. } => Value::Bytes(&ORIGIN),
+            DataType::Bytes | DataType::Vector => Value::Bytes(&[]),
+            DataType::Array(_) => return put(out, "[]"),
+            DataType::Text
+            | DataType::Json
+            | DataType::Notation(_)
+            | DataType::BitString { .. }
+            | DataType::Enum { .. }
+            | DataType::Set { .. } => Value::Text(""),
+        };
+        self.write(out, zero);
+    }
+
+    #[inline(never)]
+    fn convert_text(&self, out: &mut Vec<u8>, text: &str) {
+        match (&self.kind, &self.element) {
+            (_, Some(element)) => element.placeholder_array(out, text),
+            (DataType::BitString { .. }, _) if text.starts_with('_') => json::base64(out, text.as_bytes()),
+            (DataType::BitString { .. }, _) => text_values::bits(out, text),
+            (DataType::ZonedTime, _) => text_values::zoned_time(out, text),
+            _ => match (Interval::parse(text), self.intervals) {
+                (Some(interval), Intervals::Numeric) => interval.write_micros(out),
+                (Some(interval), Intervals::String) => interval.write_iso(out),
+                (None, Intervals::Numeric) => {
+                    json::integer(out, if text.starts_with('-') { i64::MIN } else { i64::MAX })
+                }
+                (None, Intervals::String) => json::string(out, text),
+            },
+        }
+    }
+
+    /// The only text in an array's column is the placeholder, which takes a form that this type of element can hold.
+    fn placeholder_array(&self, out: &mut Vec<u8>, placeholder: &str) {
+        out.push(b'[');
+        match self.kind {
+            DataType::Int { .. } | DataType::Float | DataType::Double => {
+                for byte in placeholder.bytes() {
+                    json::separate(out);
+                    json::integer(out, byte);
+                }
+            }
+            DataType::Bytes => self.write(out, Value::Bytes(placeholder.as_bytes())),
+            DataType::Notation(Notation::Uuid) => json::string(out, UNAVAILABLE_UUID),
+            _ => json::string(out, placeholder),
+        }
+        out.push(b']');
+    }
+
+    #[inline(never)]
+    fn array(&self, out: &mut Vec<u8>, array: Array) {
+        let mut is_first = true;
+        for item in array {
+            if !is_first && item != ArrayItem::Close {
+                out.push(b',');
+            }
+            is_first = item == ArrayItem::Open;
+            match (item, &self.element) {
+                (ArrayItem::Open, _) => out.push(b'['),
+                (ArrayItem::Element(value), Some(element)) => element.write(out, value),
+                _ => out.push(b']'),
+            }
+        }
+    }
+
+    fn date_time(&self, out: &mut Vec<u8>, micros: i64) {
+        match self.unit {
+            Unit::Iso => instant(out, micros, fraction_digits(micros)),
+            // The infinities are the same in each unit.
+            _ if micros == i64::MAX || micros == i64::MIN => json::integer(out, micros),
+            Unit::Days | Unit::Micros => json::integer(out, micros),
+            Unit::Millis => json::integer(out, micros.div_euclid(1000)),
+            Unit::Nanos => json::integer(out, i128::from(micros) * 1000),
         }
     }
 
@@ -112,14 +263,11 @@ impl ValueWriter {
             None => 0,
         };
         match self.unit {
-            Unit::Days | Unit::Micros => json::integer(out, since_epoch),
-            Unit::Millis => json::integer(out, since_epoch.div_euclid(1000)),
-            Unit::Nanos => json::integer(out, i128::from(since_epoch) * 1000),
             Unit::Iso if self.kind == DataType::Date => {
                 let LocalDateTime { year, month, day, .. } = LocalDateTime::from_epoch_micros(since_epoch);
                 let _ = write!(out, "\"{year:04}-{month:02}-{day:02}Z\"");
             }
-            Unit::Iso => instant(out, since_epoch, fraction_digits(since_epoch)),
+            _ => self.date_time(out, since_epoch),
         }
     }
 
@@ -139,6 +287,33 @@ impl ValueWriter {
             }
         }
     }
+}
+
+/// This is a geometry without an SRID that holds the point (0, 0).
+const ORIGIN: [u8; 25] = {
+    let mut bytes = [0; 25];
+    (bytes[4], bytes[5]) = (1, 1);
+    bytes
+};
+
+fn distant_iso_date(out: &mut Vec<u8>, days: i64) {
+    let date = distant_date(days);
+    let zone = if date.ends_with("infinity") { "" } else { "Z" };
+    json::string(out, &format!("{date}{zone}"));
+}
+
+/// Debezium leaves out the zeros at the end of such a number's fraction.
+fn variable_scale(out: &mut Vec<u8>, digits: &str) {
+    let digits = if digits.contains('.') {
+        digits.trim_end_matches('0')
+    } else {
+        digits
+    };
+    put(out, "{\"scale\":");
+    json::integer(out, digits.split_once('.').map_or(0, |(_, fraction)| fraction.len()));
+    put(out, ",\"value\":");
+    unscaled(out, digits);
+    out.push(b'}');
 }
 
 /// This function returns how many digits of the second's fraction are left without its trailing zeros.
@@ -178,6 +353,9 @@ fn unscaled(out: &mut Vec<u8>, decimal: &str) {
 }
 
 fn instant(out: &mut Vec<u8>, micros: i64, precision: u8) {
+    if let Some(text) = distant_instant(micros) {
+        return json::string(out, &text);
+    }
     let LocalDateTime {
         year,
         month,
@@ -199,9 +377,6 @@ fn instant(out: &mut Vec<u8>, micros: i64, precision: u8) {
         text[end - 2..end].copy_from_slice(&[b'0' + pair / 10, b'0' + pair % 10]);
     }
     out.push(b'"');
-    if year > 9999 {
-        json::integer(out, year / 10_000);
-    }
     out.extend_from_slice(
         &text[..if precision == 0 {
             19

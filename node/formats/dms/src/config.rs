@@ -32,6 +32,8 @@ config_with_rules! {
         pub(crate) include_null_and_empty: bool,
         #[serde(alias = "NoHexPrefix")]
         pub(crate) no_hex_prefix: bool,
+        #[serde(alias = "MapBooleanAsBoolean")]
+        pub(crate) map_boolean_as_boolean: bool,
         /// DMS rounds long integers without this setting. Tailrace's are always exact.
         #[serde(rename = "use_large_integer_value", alias = "UseLargeIntegerValue")]
         _use_large_integer_value: bool,
@@ -72,7 +74,11 @@ pub fn is_in_before_image(filter: ColumnFilter, table: &TableSchema, column: usi
 }
 
 pub fn is_lob(table: &TableSchema, column: usize) -> bool {
-    table.large.contains(&column) || matches!(table.columns[column].kind, DataType::Json | DataType::Geometry { .. })
+    table.large.contains(&column)
+        || matches!(
+            table.columns[column].kind,
+            DataType::Json | DataType::Geometry { .. } | DataType::Array(_)
+        )
 }
 
 impl DmsConfig {

@@ -98,13 +98,21 @@ fn type_name(kind: &DataType, is_lob: bool) -> String {
         DataType::Year => "INT16",
         DataType::Float => "REAL4",
         DataType::Double => "REAL8",
-        DataType::Decimal { .. } => "NUMERIC",
-        DataType::Bit { bits: 1 } => "BOOLEAN",
+        DataType::Decimal { .. } | DataType::Money | DataType::Numeric => "NUMERIC",
+        DataType::Boolean | DataType::Bit { bits: 1 } => "BOOLEAN",
         DataType::Date => "DATE",
         DataType::DateTime { .. } | DataType::Timestamp { .. } => "TIMESTAMP",
-        DataType::Json => "CLOB",
+        DataType::Json | DataType::Array(_) => "CLOB",
         DataType::Text if is_lob => "NCLOB",
-        DataType::Text | DataType::Time { .. } | DataType::Enum { .. } | DataType::Set { .. } => "STRING",
+        DataType::Text
+        | DataType::Notation(_)
+        | DataType::BitString { .. }
+        | DataType::TimeOfDay { .. }
+        | DataType::ZonedTime
+        | DataType::Interval
+        | DataType::Time { .. }
+        | DataType::Enum { .. }
+        | DataType::Set { .. } => "STRING",
         _ if is_lob => "BLOB",
         DataType::Bit { .. } | DataType::Bytes | DataType::Geometry { .. } | DataType::Vector => "BYTES",
     };

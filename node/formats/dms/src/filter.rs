@@ -128,14 +128,27 @@ impl Bound {
         let plain = text.trim();
         match kind {
             // An exponent could ask for any amount of memory.
-            DataType::Int { .. } | DataType::Decimal { .. } | DataType::Bit { .. } | DataType::Year
+            DataType::Int { .. }
+            | DataType::Decimal { .. }
+            | DataType::Money
+            | DataType::Numeric
+            | DataType::Bit { .. }
+            | DataType::Year
                 if plain.contains(['e', 'E']) =>
             {
                 Err(NUMBER)
             }
-            DataType::Int { .. } | DataType::Decimal { .. } | DataType::Bit { .. } | DataType::Year => {
-                plain.parse().map(Self::Exact).or(Err(NUMBER))
-            }
+            DataType::Int { .. }
+            | DataType::Decimal { .. }
+            | DataType::Money
+            | DataType::Numeric
+            | DataType::Bit { .. }
+            | DataType::Year => plain.parse().map(Self::Exact).or(Err(NUMBER)),
+            DataType::Boolean => match plain {
+                "true" | "1" => Ok(Self::Exact(1.into())),
+                "false" | "0" => Ok(Self::Exact(0.into())),
+                _ => Err("a boolean is written true or false"),
+            },
             DataType::Float => plain
                 .parse::<f32>()
                 .ok()
@@ -157,18 +170,24 @@ impl Bound {
                 let moment = moment.or(Err("a date is written YYYY-MM-DD, or YYYY-MM-DD HH:MM:SS"))?;
                 Ok(Self::Micros(moment.and_utc().timestamp_micros()))
             }
-            DataType::Time { .. } => {
+            DataType::Time { .. } | DataType::TimeOfDay { .. } => {
                 let time: NaiveTime = plain.parse().or(Err("a time is written HH:MM:SS"))?;
                 Ok(Self::Micros(
                     i64::from(time.num_seconds_from_midnight()) * 1_000_000 + i64::from(time.nanosecond() / 1000),
                 ))
             }
-            DataType::Text | DataType::Enum { .. } | DataType::Set { .. } | DataType::Bytes => {
-                Ok(Self::Text(text.to_owned()))
-            }
-            DataType::Json | DataType::Geometry { .. } | DataType::Vector => {
-                Err("that column can only be tested for NULL")
-            }
+            DataType::Text
+            | DataType::Notation(_)
+            | DataType::BitString { .. }
+            | DataType::Enum { .. }
+            | DataType::Set { .. }
+            | DataType::Bytes => Ok(Self::Text(text.to_owned())),
+            DataType::Json
+            | DataType::Geometry { .. }
+            | DataType::Vector
+            | DataType::Array(_)
+            | DataType::Interval
+            | DataType::ZonedTime => Err("that column can only be tested for NULL"),
         }
     }
 
@@ -178,8 +197,13 @@ impl Bound {
             (Value::Int(int), Self::Exact(bound)) => BigDecimal::from(int).partial_cmp(bound),
             (Value::UInt(int), Self::Exact(bound)) => BigDecimal::from(int).partial_cmp(bound),
             (Value::Decimal(digits), Self::Exact(bound)) => digits.parse::<BigDecimal>().ok()?.partial_cmp(bound),
-            (Value::Float(float), Self::Float(bound)) => f64::from(float).partial_cmp(bound),
-            (Value::Double(float), Self::Float(bound)) => float.partial_cmp(bound),
+            // A source that has NaN sorts it after all numbers.
+            (Value::Float(float), Self::Float(bound)) => {
+                f64::from(float).partial_cmp(bound).or(Some(Ordering::Greater))
+            }
+            (Value::Double(float), Self::Float(bound)) => float.partial_cmp(bound).or(Some(Ordering::Greater)),
+            (Value::Double(special), Self::Exact(_)) => special.partial_cmp(&0.0).or(Some(Ordering::Greater)),
+            (Value::Int(days), Self::Micros(bound)) => Some(days.saturating_mul(86_400_000_000).cmp(bound)),
             (Value::LocalDateTime(date_time), Self::Micros(bound)) => Some(date_time.epoch_micros()?.cmp(bound)),
             (Value::Micros(micros), Self::Micros(bound)) => Some(micros.cmp(bound)),
             (Value::Text(text), Self::Text(bound)) => Some(text.cmp(bound)),

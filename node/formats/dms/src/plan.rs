@@ -157,7 +157,9 @@ impl Plan {
             .map(|it| (&*it.label, &it.rule))
             .unzip();
         let parameters = mapping.map(|mapping| mapping.parameters.clone()).unwrap_or_default();
-        let writer = |column| ColumnWriter::new(table, column, config.no_hex_prefix);
+        let writer = |column| {
+            ColumnWriter::new(table, column, config.no_hex_prefix).quoting_booleans(!config.map_boolean_as_boolean)
+        };
         let renamed: Vec<_> = table
             .columns
             .iter()

@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use tailrace_change::{DataType, LocalDateTime, Row, TableSchema, Value};
+use tailrace_change::{Array, DataType, LocalDateTime, Row, TableSchema, Value, distant_date, distant_instant};
 use tailrace_format_json::{self as json, put};
 
 /// A column writer reads one column from rows, and writes its values.
@@ -11,6 +11,7 @@ pub struct ColumnWriter {
     pub column: usize,
     kind: DataType,
     hex_prefix: &'static str,
+    quotes_booleans: bool,
 }
 
 impl ColumnWriter {
@@ -19,6 +20,14 @@ impl ColumnWriter {
             column,
             kind: table.columns[column].kind.clone(),
             hex_prefix: if no_hex_prefix { "" } else { "0x" },
+            quotes_booleans: false,
+        }
+    }
+
+    pub fn quoting_booleans(self, quotes_booleans: bool) -> Self {
+        Self {
+            quotes_booleans,
+            ..self
         }
     }
 
@@ -37,7 +46,8 @@ impl ColumnWriter {
         match (value, &self.kind) {
             (Value::Null | Value::Unchanged | Value::ZeroTimestamp, _) => put(out, "null"),
             (Value::Text(text), _) => json::string(out, text),
-            (Value::Bytes(_) | Value::LocalDateTime(_) | Value::Micros(_), _) | (_, DataType::Bit { bits: 2.. }) => {
+            (Value::Bytes(bytes), DataType::Array(_)) => json::string(out, Array::of(bytes).text),
+            _ if self.is_quoted(value) => {
                 out.push(b'"');
                 self.write_text(out, value);
                 out.push(b'"');
@@ -46,28 +56,48 @@ impl ColumnWriter {
         }
     }
 
+    #[inline]
+    fn is_quoted(&self, value: Value) -> bool {
+        match (value, &self.kind) {
+            (Value::Bytes(_) | Value::LocalDateTime(_) | Value::Micros(_), _)
+            | (_, DataType::Bit { bits: 2.. } | DataType::Date) => true,
+            (_, DataType::Boolean) => self.quotes_booleans,
+            // JSON has no number for NaN or an infinity.
+            (Value::Float(float), _) => !float.is_finite(),
+            (Value::Double(float), _) => !float.is_finite(),
+            _ => false,
+        }
+    }
+
     /// This method writes the value as a partition key or a template shows it, which is always UTF-8.
     pub fn write_text(&self, out: &mut Vec<u8>, value: Value) {
         match (value, &self.kind) {
             (Value::Null | Value::Unchanged | Value::ZeroTimestamp | Value::Bytes([]), _) => {}
+            (Value::Int(days), DataType::Date) => put(out, &distant_date(days)),
             (Value::Int(int), _) => json::integer(out, int),
-            (Value::UInt(bit), DataType::Bit { bits: 1 }) => put(out, if bit == 0 { "false" } else { "true" }),
+            (Value::UInt(bit), DataType::Boolean | DataType::Bit { bits: 1 }) => {
+                put(out, if bit == 0 { "false" } else { "true" })
+            }
             (Value::UInt(int), DataType::Bit { bits }) => {
                 self.hex(out, &int.to_be_bytes()[8 - usize::from(bits.div_ceil(8).min(8))..])
             }
             (Value::UInt(int), _) => json::integer(out, int),
-            (Value::Float(float), _) => put(out, zmij::Buffer::new().format(float)),
-            (Value::Double(float), _) => put(out, zmij::Buffer::new().format(float)),
+            (Value::Float(float), _) => float_text(out, zmij::Buffer::new().format(float)),
+            (Value::Double(float), _) => float_text(out, zmij::Buffer::new().format(float)),
             (Value::Decimal(text) | Value::Text(text), _) => put(out, text),
+            (Value::Bytes(bytes), DataType::Array(_)) => put(out, Array::of(bytes).text),
             (Value::Bytes(bytes), _) => self.hex(out, bytes),
             (Value::LocalDateTime(LocalDateTime { year, month, day, .. }), DataType::Date) => {
                 drop(write!(out, "{year:04}-{month:02}-{day:02}"))
             }
             (Value::LocalDateTime(date_time), _) => instant(out, date_time, date_time.micros != 0),
-            (Value::Micros(micros), DataType::Time { precision }) => time(out, micros, *precision),
-            (Value::Micros(micros), _) => {
-                instant(out, LocalDateTime::from_epoch_micros(micros), micros % 1_000_000 != 0)
+            (Value::Micros(micros), DataType::Time { precision } | DataType::TimeOfDay { precision }) => {
+                time(out, micros, *precision)
             }
+            (Value::Micros(micros), _) => match distant_instant(micros) {
+                Some(text) => put(out, &text),
+                None => instant(out, LocalDateTime::from_epoch_micros(micros), micros % 1_000_000 != 0),
+            },
         }
     }
 
@@ -78,6 +108,14 @@ impl ColumnWriter {
                 .iter()
                 .flat_map(|byte| [byte >> 4, byte & 15].map(|half| b"0123456789ABCDEF"[usize::from(half)])),
         );
+    }
+}
+
+fn float_text(out: &mut Vec<u8>, text: &str) {
+    match text {
+        "inf" => put(out, "Infinity"),
+        "-inf" => put(out, "-Infinity"),
+        _ => put(out, text),
     }
 }
 

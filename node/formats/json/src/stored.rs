@@ -16,7 +16,9 @@ pub fn table_of(record: StoredRecord) -> Option<TableName> {
     let named = |block: &Value, database: &str, table: &str| {
         Some(TableName::new(block[database].as_str()?, block[table].as_str()?))
     };
-    named(source, "db", "table").or_else(|| named(&value["metadata"], "schema-name", "table-name"))
+    named(source, "schema", "table")
+        .or_else(|| named(source, "db", "table"))
+        .or_else(|| named(&value["metadata"], "schema-name", "table-name"))
 }
 
 /// This function returns the fields that tell which change a record is of, for the pointer that stands in for the

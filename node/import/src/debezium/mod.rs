@@ -1,6 +1,7 @@
-//! This module translates Debezium's MySQL and MariaDB connectors.
+//! This module translates Debezium's MySQL, MariaDB and PostgreSQL connectors.
 
 mod columns;
+mod postgres;
 mod routes;
 mod source;
 mod transforms;
@@ -153,13 +154,20 @@ fn format(translation: &mut Translation) {
         "format.unsigned_bigints",
         choice(&["long", "precise"].map(same)),
     );
-    let times = [
-        ("adaptive_time_microseconds", "adaptive"),
+    // Each connector's default is `adaptive` in a pipeline.
+    let is_postgres = translation.is_postgres();
+    let adaptive: &[_] = if is_postgres {
+        &[same("adaptive"), same("adaptive_time_microseconds")]
+    } else {
+        &[("adaptive_time_microseconds", "adaptive")]
+    };
+    let fixed = [
         same("connect"),
         same("microseconds"),
         same("nanoseconds"),
         same("isostring"),
     ];
+    let times = [adaptive, &fixed].concat();
     translation.map_setting("time.precision.mode", "format.times", choice(&times));
     let binary = [
         same("bytes"),
@@ -180,8 +188,10 @@ fn format(translation: &mut Translation) {
     translation.map_setting("provide.transaction.metadata", "format.transactions", flag);
     // The connector's keys stay as they are.
     translation.set("format.shard_key_field", false);
-    translation.set("format.schema_changes", true);
-    translation.map_setting("include.schema.changes", "format.schema_changes", flag);
+    if !is_postgres {
+        translation.set("format.schema_changes", true);
+        translation.map_setting("include.schema.changes", "format.schema_changes", flag);
+    }
     if let Some(millis @ 1..) = translation.parsed("heartbeat.interval.ms", "format.heartbeat_interval", number) {
         translation.set("format.heartbeat_interval", format!("{millis}ms"));
     }

@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use super::postgres;
 use crate::input::Job;
 use crate::translation::{Shard, Translation, address, choice, number};
 use crate::{Handover, Options, connect, globs, merge};
@@ -30,30 +31,36 @@ const TLS_MODES: &[(&str, &str)] = &[
 ];
 
 pub fn translate(translation: &mut Translation, job: &Job, options: &Options) {
-    translation.set("source.type", "mysql");
+    translation.set("source.type", if job.is_postgres() { "postgres" } else { "mysql" });
+    let [user_variable, password_variable] = translation.login_variables();
     match translation.get("database.user").map(String::from) {
-        Some(user) => translation.user("database.user", &user, "source.user", "MYSQL_USER"),
+        Some(user) => translation.user("database.user", &user, "source.user", user_variable),
         None => drop(translation.require("database.user", "source.user")),
     }
     if let Some(password) = translation.get("database.password").map(String::from) {
-        translation.secret("database.password", &password, "source.password", "MYSQL_PASSWORD");
+        translation.secret("database.password", &password, "source.password", password_variable);
     }
     tables(translation);
     translation.map_setting("snapshot.mode", "source.start", choice(STARTS));
     if translation.get("snapshot.mode") == Some("when_needed") {
         translation
             .notes
-            .push("After a purge of unread binlogs a task stops, and `tailrace copy` starts the copy.".into());
+            .push("After the loss of unread changes a task stops, and `tailrace copy` starts the copy.".into());
     }
     if let Handover::Beside(_) = options.handover {
         translation.set("source.start", "latest");
     }
-    translation.map_setting("database.ssl.mode", "source.tls.mode", choice(TLS_MODES));
+    let start_at = if job.is_postgres() {
+        let offset = offset(translation, job, options);
+        postgres::translate(translation, offset)
+    } else {
+        translation.map_setting("database.ssl.mode", "source.tls.mode", choice(TLS_MODES));
+        offset(translation, job, options).map(|offset| binlog_position(translation, &offset))
+    };
 
     let port = translation
         .parsed("database.port", "source.shards", number)
-        .unwrap_or(3306);
-    let start_at = start_at(translation, job, options);
+        .unwrap_or(translation.default_port());
     let host = translation.require("database.hostname", "source.shards");
     translation.shard = host.map(|host| Shard {
         name: merge::legal_name(&job.name),
@@ -63,17 +70,20 @@ pub fn translate(translation: &mut Translation, job: &Job, options: &Options) {
 }
 
 fn tables(translation: &mut Translation) {
+    let container = if translation.is_postgres() {
+        "schema"
+    } else {
+        "database"
+    };
+    let spellings = |now: &str, former: &str| [format!("{container}.{now}.list"), format!("{container}.{former}")];
+    let (included, excluded) = (spellings("include", "whitelist"), spellings("exclude", "blacklist"));
     let mut patterns = |keys: [&str; 2], path, parts| {
         let key = translation.first_present(&keys);
         (translation.parsed(&key, path, |list| globs::dotted(list, parts)), key)
     };
-    let (databases, databases_key) = patterns(["database.include.list", "database.whitelist"], "source.tables", 1);
+    let (databases, databases_key) = patterns([&included[0], &included[1]], "source.tables", 1);
     let (tables, tables_key) = patterns(["table.include.list", "table.whitelist"], "source.tables", 2);
-    let (other_databases, _) = patterns(
-        ["database.exclude.list", "database.blacklist"],
-        "source.exclude_tables",
-        1,
-    );
+    let (other_databases, _) = patterns([&excluded[0], &excluded[1]], "source.exclude_tables", 1);
     let (other_tables, _) = patterns(["table.exclude.list", "table.blacklist"], "source.exclude_tables", 2);
 
     let databases = databases.unwrap_or(vec!["*".into()]);
@@ -90,7 +100,7 @@ fn tables(translation: &mut Translation) {
     if included.is_empty() {
         translation.refuse(
             &tables_key,
-            format!("none of its tables is in a database of {databases_key}"),
+            format!("none of its tables is in a {container} of {databases_key}"),
         );
     }
     translation.set("source.tables", globs::distinct(included));
@@ -112,7 +122,7 @@ fn quoted(pattern: &str) -> String {
     }
 }
 
-fn start_at(translation: &mut Translation, job: &Job, options: &Options) -> Option<toml::Value> {
+fn offset(translation: &mut Translation, job: &Job, options: &Options) -> Option<Value> {
     let prefix = translation
         .get(&translation.first_present(&["topic.prefix", "database.server.name"]))?
         .to_owned();
@@ -148,6 +158,11 @@ fn start_at(translation: &mut Translation, job: &Job, options: &Options) -> Opti
         );
         translation.refuse("offsets", why);
     }
+    translation.record("offsets", crate::Verdict::Translated, "source.start_at");
+    Some(offset.clone())
+}
+
+fn binlog_position(translation: &mut Translation, offset: &Value) -> toml::Value {
     let mut start = toml::Table::new();
     for field in ["file", "pos", "gtids", "event", "row"] {
         let whole = offset[field].as_i64();
@@ -161,6 +176,5 @@ fn start_at(translation: &mut Translation, job: &Job, options: &Options) -> Opti
     if !start.contains_key("file") || !start.contains_key("pos") {
         translation.refuse("offsets", "it has no file and pos, so it is not a MySQL connector's");
     }
-    translation.record("offsets", crate::Verdict::Translated, "source.start_at");
-    Some(start.into())
+    start.into()
 }

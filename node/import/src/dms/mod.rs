@@ -1,7 +1,8 @@
-//! This module translates a DMS task from MySQL to Kinesis or Kafka.
+//! This module translates a DMS task from MySQL or PostgreSQL to Kinesis or Kafka.
 
 mod documents;
 mod overlaps;
+mod postgres;
 mod source;
 mod target;
 

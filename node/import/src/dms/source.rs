@@ -1,29 +1,60 @@
 //! This module translates a task's source endpoint, and where it stopped.
 
+use super::postgres;
 use crate::input::Job;
 use crate::translation::{Shard, Translation, address, choice, number};
 use crate::{Handover, Options, merge};
 
 const START_AT: &str = "source.start_at";
 
-/// DMS gives some settings twice.
-fn key(translation: &Translation, name: &str) -> String {
-    translation.first_present(&[&format!("Source.{name}"), &format!("Source.MySQLSettings.{name}")])
+const POSITIONS: &str = "RecoveryCheckpoint CdcStartPosition CdcStartTime";
+const ENGINES: &[(&str, &str)] = &[
+    ("mysql", "mysql"),
+    ("aurora", "mysql"),
+    ("mariadb", "mysql"),
+    ("postgres", "postgres"),
+    ("aurora-postgresql", "postgres"),
+];
+
+/// DMS takes a setting on the endpoint, among those of its engine, and as a connection attribute.
+fn spellings(translation: &Translation, name: &str) -> [String; 3] {
+    let engine = if translation.is_postgres() {
+        "PostgreSQL"
+    } else {
+        "MySQL"
+    };
+    [
+        format!("Source.{name}"),
+        format!("Source.{engine}Settings.{name}"),
+        format!("Source.ExtraConnectionAttributes.{}", name.to_lowercase()),
+    ]
+}
+
+pub fn key(translation: &Translation, name: &str) -> String {
+    translation.first_present(&spellings(translation, name).each_ref().map(String::as_str))
+}
+
+/// Each entry is names of the endpoint's settings, with spaces between them, and the reason.
+pub fn not_needed(translation: &mut Translation, entries: &[(&str, &str)]) {
+    for (names, why) in entries {
+        let keys = Vec::from_iter(names.split(' ').flat_map(|name| spellings(translation, name)));
+        translation.not_needed(&[(&keys.join(" "), why)]);
+    }
 }
 
 pub fn translate(translation: &mut Translation, job: &Job, options: &Options) {
-    let engines = ["mysql", "aurora", "mariadb"].map(|engine| (engine, "mysql"));
     translation.require("Source.EngineName", "source.type");
-    translation.map_setting("Source.EngineName", "source.type", choice(&engines));
+    translation.map_setting("Source.EngineName", "source.type", choice(ENGINES));
+    let [user_variable, password_variable] = translation.login_variables();
 
     let (user, password) = (key(translation, "Username"), key(translation, "Password"));
     match translation.get(&user).map(String::from) {
-        Some(name) => translation.user(&user, &name, "source.user", "MYSQL_USER"),
-        None => translation.secret(&user, "", "source.user", "MYSQL_USER"),
+        Some(name) => translation.user(&user, &name, "source.user", user_variable),
+        None => translation.secret(&user, "", "source.user", user_variable),
     }
     // DMS never gives a password back.
     let written = translation.get(&password).unwrap_or_default().to_owned();
-    translation.secret(&password, &written, "source.password", "MYSQL_PASSWORD");
+    translation.secret(&password, &written, "source.password", password_variable);
 
     translation.require("MigrationType", "source.start");
     translation.map_setting(
@@ -52,51 +83,48 @@ pub fn translate(translation: &mut Translation, job: &Job, options: &Options) {
 
     let port = translation
         .parsed(&key(translation, "Port"), "source.shards", number)
-        .unwrap_or(3306);
-    let start_at = start_at(translation, options).map(toml::Value::from);
+        .unwrap_or(translation.default_port());
+    let mut start_at = start_at(translation, options);
+    if translation.is_postgres() {
+        start_at = postgres::translate(translation, start_at.is_some());
+    }
     let host = translation.require(&key(translation, "ServerName"), "source.shards");
     translation.shard = host.map(|host| Shard {
         name: merge::legal_name(&job.name),
         host: address(&host, port),
-        start_at,
+        start_at: start_at.map(toml::Value::from),
     });
 
-    translation.fixed("Source.MySQLSettings.AuthenticationMethod", "password");
-    for (names, why) in [
-        ("Username Password ServerName Port", "the endpoint gives it too"),
-        ("DatabaseName", "the table mappings choose the databases"),
-        (
-            "SecretsManager*",
-            "a node reads secrets from its environment or from files",
-        ),
-        (
-            "EventsPollInterval ExecuteTimeout",
-            "the server sends changes as they come",
-        ),
-        ("ServerTimezone", "a TIMESTAMP is always read as UTC"),
-        (
-            "CleanSourceMetadataOnMismatch",
-            "rows are described by the binlog itself",
-        ),
-        (
-            "TargetDbType MaxFileSize ParallelLoadThreads",
-            "it applies only to a MySQL target",
-        ),
-    ] {
-        let spellings = |name: &str| {
-            format!(
-                "Source.{name} Source.MySQLSettings.{name} Source.ExtraConnectionAttributes.{} ",
-                name.to_lowercase()
-            )
-        };
-        translation.not_needed(&[(&names.split(' ').map(spellings).collect::<String>(), why)]);
-    }
+    translation.fixed(&key(translation, "AuthenticationMethod"), "password");
+    not_needed(
+        translation,
+        &[
+            ("Username Password ServerName Port", "the endpoint gives it too"),
+            ("DatabaseName", "the table mappings choose the databases"),
+            (
+                "SecretsManager*",
+                "a node reads secrets from its environment or from files",
+            ),
+            (
+                "EventsPollInterval ExecuteTimeout",
+                "the server sends changes as they come",
+            ),
+            ("ServerTimezone", "a TIMESTAMP is always read as UTC"),
+            (
+                "CleanSourceMetadataOnMismatch",
+                "rows are described by the binlog itself",
+            ),
+            (
+                "TargetDbType MaxFileSize ParallelLoadThreads",
+                "it applies only to a target",
+            ),
+        ],
+    );
 }
 
 fn start_at(translation: &mut Translation, options: &Options) -> Option<String> {
-    let positions = "RecoveryCheckpoint CdcStartPosition CdcStartTime";
     if options.handover != Handover::TakeOver {
-        translation.not_needed(&[(positions, "the pipeline does not go on from the task")]);
+        translation.not_needed(&[(POSITIONS, "the pipeline does not go on from the task")]);
         return None;
     }
     if !matches!(translation.get("Status"), None | Some("stopped" | "failed" | "ready")) {
@@ -105,9 +133,9 @@ fn start_at(translation: &mut Translation, options: &Options) -> Option<String> 
             "the task is not stopped. Stop it and describe it again, or give --beside or --no-offsets",
         );
     }
-    let key = translation.first_present(&positions.split(' ').collect::<Vec<_>>());
+    let key = translation.first_present(&POSITIONS.split(' ').collect::<Vec<_>>());
     let position = translation.take(&key, START_AT);
-    translation.not_needed(&[(positions, "the task has come further")]);
+    translation.not_needed(&[(POSITIONS, "the task has come further")]);
     let Some(position) = position else {
         // A task that is `ready` has never run.
         if translation.get("Status") != Some("ready") {

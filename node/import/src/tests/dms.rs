@@ -95,7 +95,7 @@ fn what_tailrace_cannot_go_on_from_is_refused_by_name() {
         ("RecoveryCheckpoint", ""),
         ("ReplicationTaskStats.TablesQueued", "3"),
         ("MigrationType", "full-load"),
-        ("Source.EngineName", "postgres"),
+        ("Source.EngineName", "oracle"),
         ("Target.EngineName", "s3"),
         ("TargetMetadata.SupportLobs", "false"),
         ("Source.MySQLSettings.AfterConnectScript", "SET x = 1"),

@@ -3,6 +3,7 @@
 mod debezium;
 mod dms;
 mod iceberg;
+mod postgres;
 
 use toml::Table;
 

@@ -137,9 +137,11 @@ impl Pipeline {
         let source_entry = registry.source_of(document)?;
         sections::require_fit(registry, source_entry, sink_entry)?;
 
+        let database = (source_entry.database)(document);
         let context = FormatContext {
             pipeline: &name,
             source: source_entry.description,
+            database: database.as_deref(),
             mappings: mappings.as_ref(),
             needs_sequences: sink.connector.capabilities().needs_sequences,
         };

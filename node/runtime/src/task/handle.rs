@@ -158,6 +158,7 @@ impl Task {
             task_settings,
             requirements: config.requirements.clone(),
             is_owner: true,
+            is_transient: pipeline.node.has_temporary_data && pipeline.sink.checkpoint_store().is_none(),
             follows_cascades: config.repair == RepairMode::Auto,
             schema_provider: pipeline.sink.schema_provider(),
             progress: Arc::default(),

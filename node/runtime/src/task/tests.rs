@@ -66,6 +66,7 @@ impl Fake {
         };
         let connecting = Arc::new(Semaphore::new(1));
         let node = NodeResources {
+            has_temporary_data: false,
             memory: MemoryPool::new(1 << 20),
             connecting,
             spill_dir: std::env::temp_dir(),

@@ -96,6 +96,7 @@ impl<'a> Capture<'a> {
             task_settings: task_settings.subscribe(),
             requirements: Arc::new(requirements_of_comparison(&pipeline.requirements)),
             is_owner: false,
+            is_transient: false,
             follows_cascades: false,
             schema_provider: None,
             progress: Arc::default(),

@@ -47,6 +47,7 @@ type PartName = (String, TableName);
 impl Verification {
     /// This method returns the last response, which holds the result.
     pub async fn run(&self) -> Result<VerifyResponse> {
+        let _held_logs = self.hold_logs().await?;
         let checkpoints = self.reader.checkpoints(self.shards.keys().cloned().collect()).await?;
         let starts = self.starts(&checkpoints)?;
         let maskers = self.maskers(&checkpoints).await?;
@@ -122,6 +123,15 @@ impl Verification {
         )
         .await?;
         Ok((index, departed))
+    }
+
+    async fn hold_logs(&self) -> Result<Vec<Option<Box<dyn Send>>>> {
+        let holds = stream::iter(self.shards.clone()).map(|(name, shard)| async move {
+            let source = self.pipeline.source.build(&name);
+            let held = self.table_source(&*source)?.hold_log(&shard.hosts).await;
+            held.map_err(|error| error.context(format_args!("shard {name}")))
+        });
+        holds.buffer_unordered(SHARDS_AT_ONCE).boxed().try_collect().await
     }
 
     /// This method returns for each shard a position at its checkpoint, from which a capture also copies the tables.

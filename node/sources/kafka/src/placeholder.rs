@@ -4,10 +4,9 @@
 use md5::{Digest, Md5};
 use serde::Deserialize;
 use serde_json::json;
+use tailrace_change::UNAVAILABLE;
 
 use crate::envelope::Members;
-
-const DEFAULT: &str = "__debezium_unavailable_value";
 
 /// The placeholder has one form of JSON for each type of column.
 #[derive(Debug, Clone, Deserialize)]
@@ -16,7 +15,7 @@ pub struct Placeholder(Vec<String>);
 
 impl Default for Placeholder {
     fn default() -> Self {
-        DEFAULT.to_owned().into()
+        UNAVAILABLE.to_owned().into()
     }
 }
 

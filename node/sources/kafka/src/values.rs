@@ -83,6 +83,16 @@ pub fn cell(json: &str, column: &ColumnType, decimals: Decimals, batch: &mut Bat
             ))
         }
         DataType::Json | DataType::Enum { .. } | DataType::Set { .. } => Cell::Text(batch.add_text(json)),
+        // No record's schema and no declared type gives one of these.
+        DataType::Boolean
+        | DataType::Money
+        | DataType::Numeric
+        | DataType::BitString { .. }
+        | DataType::TimeOfDay { .. }
+        | DataType::ZonedTime
+        | DataType::Interval
+        | DataType::Notation(_)
+        | DataType::Array(_) => return None,
     })
 }
 

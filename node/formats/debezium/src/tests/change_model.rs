@@ -83,6 +83,7 @@ fn the_source_block_has_the_fields_that_the_source_declares() {
     let context = FormatContext {
         source: SourceDescription {
             name: "other",
+            connector: "other",
             fields: OTHER,
         },
         ..CONTEXT

@@ -31,8 +31,10 @@ const CONTEXT: FormatContext = FormatContext {
     pipeline: "p",
     source: SourceDescription {
         name: "mysql",
+        connector: "mysql",
         fields: FIELDS,
     },
+    database: None,
     mappings: None,
     needs_sequences: false,
 };

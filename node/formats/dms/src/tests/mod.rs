@@ -56,9 +56,11 @@ fn format_with(settings: Value, rules: &[Value]) -> Result<Arc<dyn Format>, Stri
     let mappings: TableMappings = json!({"rules": rules}).to_string().parse()?;
     let source = SourceDescription {
         name: "any",
+        connector: "any",
         fields: FIELDS,
     };
     let context = FormatContext {
+        database: None,
         pipeline: "p",
         source,
         mappings: Some(&mappings),

@@ -23,21 +23,35 @@ pub fn natural(kind: &DataType) -> Iceberg {
             unsigned: true,
         }
         | DataType::Bit { bits: 64 } => UNSIGNED_LONG,
-        DataType::Bit { bits: 1 } => Iceberg::Boolean,
-        // A TIME is a signed duration of up to 838 hours, which Iceberg's time of day cannot hold.
-        DataType::Int { .. } | DataType::Bit { .. } | DataType::Time { .. } => Iceberg::Long,
+        DataType::Boolean | DataType::Bit { bits: 1 } => Iceberg::Boolean,
+        // A TIME is a signed duration of up to 838 hours, and a time of day may be 24:00. Iceberg's holds neither.
+        DataType::Int { .. } | DataType::Bit { .. } | DataType::Time { .. } | DataType::TimeOfDay { .. } => {
+            Iceberg::Long
+        }
         DataType::Float => Iceberg::Float,
         DataType::Double => Iceberg::Double,
         DataType::Decimal { precision, scale } if u32::from(precision) <= MOST_DIGITS => Iceberg::Decimal {
             precision: precision.into(),
             scale: scale.into(),
         },
+        DataType::Money => Iceberg::Decimal {
+            precision: 19,
+            scale: 2,
+        },
         DataType::Date => Iceberg::Date,
         DataType::DateTime { .. } => Iceberg::Timestamp,
         DataType::Timestamp { .. } => Iceberg::Timestamptz,
-        DataType::Decimal { .. } | DataType::Text | DataType::Enum { .. } | DataType::Set { .. } | DataType::Json => {
-            Iceberg::String
-        }
+        DataType::Decimal { .. }
+        | DataType::Numeric
+        | DataType::BitString { .. }
+        | DataType::ZonedTime
+        | DataType::Interval
+        | DataType::Notation(_)
+        | DataType::Array(_)
+        | DataType::Text
+        | DataType::Enum { .. }
+        | DataType::Set { .. }
+        | DataType::Json => Iceberg::String,
         DataType::Bytes | DataType::Vector | DataType::Geometry { .. } => Iceberg::Binary,
     }
 }
@@ -48,7 +62,7 @@ pub fn fit(kind: &DataType, existing: &Iceberg) -> Option<Iceberg> {
     use Iceberg::{Decimal, Double, Float, Int, Long};
     let needed = natural(kind);
     let whole_digits = match (kind, &needed) {
-        (DataType::Time { .. }, _) => None,
+        (DataType::Time { .. } | DataType::TimeOfDay { .. }, _) => None,
         // An integer is not shown with a fraction.
         (DataType::Int { .. }, _) if !matches!(existing, Decimal { scale: 0, .. }) => None,
         (_, Int) => Some((10, 0)),
@@ -58,7 +72,7 @@ pub fn fit(kind: &DataType, existing: &Iceberg) -> Option<Iceberg> {
     };
     match (kind, &needed, existing) {
         _ if needed == *existing => Some(needed),
-        (DataType::Time { .. }, ..) => None,
+        (DataType::Time { .. } | DataType::TimeOfDay { .. }, ..) => None,
         (_, Int, Long) | (_, Float, Double) => Some(existing.clone()),
         (_, Long, Int) | (_, Double, Float) => Some(needed),
         (_, _, &Decimal { precision, scale }) => {

@@ -13,7 +13,7 @@ use arrow_array::{
 };
 use arrow_buffer::NullBuffer;
 use arrow_schema::{ArrowError, DataType as ArrowType, Fields};
-use tailrace_change::{DataType, LocalDateTime, Row, Value};
+use tailrace_change::{DataType, LocalDateTime, Row, Value, distant_date, distant_instant};
 
 use crate::schema::{BoundField, FieldSource, FileSchema};
 
@@ -77,6 +77,15 @@ pub fn array(
     let rows = entries.iter();
     Ok(match (bound.field_source, target) {
         (FieldSource::Nothing, _) => new_null_array(target, entries.len()),
+        (FieldSource::Column(column), ArrowType::Decimal128(..))
+            if rows.clone().any(|entry| matches!(entry.get(column), Value::Double(_))) =>
+        {
+            let cause = format!(
+                "column {} holds NaN or an infinity, which no decimal does",
+                bound.field.name
+            );
+            return Err(ArrowError::CastError(cause));
+        }
         (FieldSource::Column(column), _) => convert(rows.map(|entry| entry.get(column)), kind, target),
         (field_source, ArrowType::Struct(fields)) => {
             let is_there = |entry: &OutputRow| match field_source {
@@ -176,17 +185,18 @@ fn real(value: Value) -> Option<f64> {
 }
 
 fn days(value: Value) -> Option<i32> {
-    if let Value::LocalDateTime(date) = value {
-        date.epoch_days().map(|days| days as i32)
-    } else {
-        None
+    match value {
+        Value::LocalDateTime(date) => date.epoch_days().map(|days| days as i32),
+        Value::Int(days) => Some((days as i32).max(-i32::MAX)),
+        _ => None,
     }
 }
 
+/// Readers that know infinite times take the largest count and its negation for them.
 fn instant(value: Value) -> Option<i64> {
     match value {
         Value::LocalDateTime(time) => time.epoch_micros(),
-        Value::Micros(micros) => Some(micros),
+        Value::Micros(micros) => Some(micros.max(-i64::MAX)),
         _ => None,
     }
 }
@@ -223,7 +233,13 @@ fn texts<'a>(values: impl ExactSizeIterator<Item = Value<'a>>, kind: &DataType) 
             Value::Text(text) | Value::Decimal(text) => builder.append_value(text),
             Value::LocalDateTime(time) => append_time(&mut builder, time, kind),
             Value::ZeroTimestamp => append_time(&mut builder, LocalDateTime::default(), kind),
-            Value::Micros(micros) => append_time(&mut builder, LocalDateTime::from_epoch_micros(micros), kind),
+            Value::Micros(micros) => match distant_instant(micros) {
+                Some(text) => builder.append_value(text),
+                None => append_time(&mut builder, LocalDateTime::from_epoch_micros(micros), kind),
+            },
+            Value::Int(days) => builder.append_value(distant_date(days)),
+            Value::Double(special) => builder.append_value(special.to_string().replace("inf", "Infinity")),
+            Value::Bytes(array) => builder.append_value(tailrace_change::Array::of(array).text),
             _ => builder.append_null(),
         }
     }

@@ -1,0 +1,152 @@
+//! This module reads `[source]` with `type = "postgres"`.
+
+use std::collections::BTreeMap;
+use std::num::{NonZeroU8, NonZeroU32};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use schemars::JsonSchema;
+use serde::de::IgnoredAny;
+use serde::{Deserialize, Serialize};
+use tailrace_connector::UnusedColumns;
+use tailrace_copy::TablePatterns;
+use tailrace_settings::{Pattern, Secret, Template, TypeKey};
+
+use crate::position::Position;
+
+/// The server cuts a longer name short.
+pub const LONGEST_NAME: usize = 63;
+
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct PostgresConfig {
+    #[serde(rename = "type")]
+    _type: TypeKey,
+    /// The node reads the shards. They are kept here only to validate `start_at`.
+    shards: Option<serde_json::Value>,
+    #[serde(rename = "topology")]
+    #[schemars(skip)]
+    _topology: Option<IgnoredAny>,
+    pub(crate) user: Template,
+    #[serde(default)]
+    pub(crate) password: Secret,
+    pub(crate) database: String,
+    #[serde(default = "usual_publication")]
+    pub(crate) publication: String,
+    pub(crate) slot: Option<String>,
+    #[serde(default)]
+    #[schemars(with = "Vec<String>")]
+    pub(crate) tables: Vec<Pattern>,
+    #[serde(default)]
+    #[schemars(with = "Vec<String>")]
+    pub(crate) exclude_tables: Vec<Pattern>,
+    #[serde(default)]
+    pub(crate) ignore_case: bool,
+    #[serde(default)]
+    pub(crate) start: Start,
+    #[serde(default)]
+    pub(crate) start_at: BTreeMap<String, String>,
+    #[serde(default = "usual_read_timeout", with = "humantime_serde")]
+    #[schemars(with = "String")]
+    pub(crate) read_timeout: Duration,
+    #[serde(default)]
+    pub(crate) tls: Tls,
+    #[serde(default)]
+    pub(crate) copy: CopyConfig,
+    #[serde(skip)]
+    pub(crate) pipeline: String,
+    /// These come from `tables` or from `[table_mappings]`.
+    #[serde(skip)]
+    pub(crate) patterns: TablePatterns,
+    /// The sink takes no table without a key.
+    #[serde(skip)]
+    pub(crate) needs_keys: bool,
+    #[serde(skip)]
+    pub(crate) unused_columns: UnusedColumns,
+}
+
+fn usual_publication() -> String {
+    "tailrace".into()
+}
+
+fn usual_read_timeout() -> Duration {
+    Duration::from_secs(30)
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Start {
+    #[default]
+    Copy,
+    Latest,
+    Earliest,
+}
+
+#[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, default)]
+pub struct Tls {
+    pub mode: TlsMode,
+    pub ca_file: Option<PathBuf>,
+    pub cert_file: Option<PathBuf>,
+    pub key_file: Option<PathBuf>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum TlsMode {
+    Disabled,
+    #[default]
+    Preferred,
+    Required,
+    VerifyCa,
+    VerifyIdentity,
+}
+
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, default)]
+pub struct CopyConfig {
+    pub chunk_rows: NonZeroU32,
+    pub connections: NonZeroU8,
+}
+
+impl Default for CopyConfig {
+    fn default() -> Self {
+        Self {
+            chunk_rows: const { NonZeroU32::new(20_000).unwrap() },
+            connections: const { NonZeroU8::new(2).unwrap() },
+        }
+    }
+}
+
+impl PostgresConfig {
+    pub(crate) fn validate(&self) -> Result<(), String> {
+        let is_name = |name: &str| (1..=LONGEST_NAME).contains(&name.len()) && !name.contains('\0');
+        let is_slot = |name: &str| is_name(name) && name.chars().all(crate::slot::is_legal);
+        let problem = if self.patterns.include.is_empty() {
+            "source.tables is missing or empty; name at least one, such as \"public.*\""
+        } else if !is_name(&self.database) || !is_name(&self.publication) {
+            "source.database and source.publication must each have 1 to 63 bytes"
+        } else if self.slot.as_deref().is_some_and(|slot| !is_slot(slot)) {
+            "source.slot must be 1 to 63 lower-case letters, digits or `_`"
+        } else if !(1..=3600).contains(&self.read_timeout.as_secs()) {
+            "source.read_timeout must be from \"1s\" to \"1h\""
+        } else if self.tls.cert_file.is_some() != self.tls.key_file.is_some() {
+            "source.tls.cert_file and source.tls.key_file go together; give both"
+        } else if self.tls.ca_file.is_some() && self.tls.mode < TlsMode::VerifyCa {
+            "source.tls.ca_file would not be used; set source.tls.mode to \"verify_ca\" or \"verify_identity\""
+        } else {
+            return self.validate_start_at();
+        };
+        Err(problem.into())
+    }
+
+    fn validate_start_at(&self) -> Result<(), String> {
+        for (shard, text) in &self.start_at {
+            if self.shards.as_ref().is_some_and(|shards| shards.get(shard).is_none()) {
+                return Err(format!("source.start_at names {shard}, which is not in source.shards"));
+            }
+            Position::given(text).map_err(|cause| format!("source.start_at.{shard}: {cause}"))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,25 @@
+//! This module speaks PostgreSQL's protocol: simple queries, whose values come as text, and the frames of replication.
+//! tokio-postgres has no replication mode, so only its messages and SCRAM are borrowed.
+
+mod connection;
+mod failure;
+mod frames;
+mod host;
+mod sign_in;
+mod tls;
+
+pub use connection::{Connection, Writer, fields};
+pub use failure::Failure;
+pub use frames::{Cursor, Frame, Frames};
+pub use host::{APPLICATION, Host, Login, Mode};
+pub use postgres_protocol::escape::{escape_identifier as quote, escape_literal as literal};
+use tailrace_change::TableName;
+use tokio::io::{AsyncRead, AsyncWrite};
+
+pub trait Socket: AsyncRead + AsyncWrite + Send + Sync + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Sync + Unpin> Socket for T {}
+
+pub fn quote_table(name: &TableName) -> String {
+    format!("{}.{}", quote(&name.database), quote(&name.table))
+}

@@ -8,6 +8,7 @@ mod network;
 mod node;
 mod operator;
 mod output;
+mod postgres;
 mod report;
 mod schedule;
 mod shard;
@@ -74,10 +75,16 @@ fn main() -> ExitCode {
     let seed = arguments.seed.unwrap_or_else(|| rand::random::<u32>().into());
     let duration = arguments.duration.unwrap_or(arguments.scenario.usual_duration());
     let command = arguments.command(seed);
-    println!("{command}\nStarting MySQL, Kafka and the nodes");
+    println!("{command}\nStarting the servers and the nodes");
     // The servers have hundreds of threads, among which a leader would get too little time to renew leases.
     testbed::process::lower_priority_of_servers();
     let folder = arguments.out.join(format!("{}-{seed}", arguments.scenario.name()));
+    if let Scenario::Postgres = arguments.scenario {
+        let (verdict, has_passed, report) =
+            postgres::play(seed, duration, &folder, &command).expect("the report's folder is writable");
+        println!("{verdict}Report: {}", report.display());
+        return ExitCode::from(u8::from(!has_passed));
+    }
     if let Scenario::Operator = arguments.scenario {
         let run = operator::play(seed, duration, arguments.plant_difference);
         let report = run.report(&folder, &command).expect("the report's folder is writable");
@@ -139,8 +146,8 @@ fn play(stage: &Stage, lane: &[Step], is_over: impl Fn() -> bool) {
 impl Arguments {
     fn refuse_flags_of_other_scenarios(&self) {
         let refusal = match self.scenario {
-            Scenario::Operator if self.no_edits || self.gentle || self.without.is_some() => {
-                "`operator` takes none of --no-edits, --gentle and --without"
+            Scenario::Operator | Scenario::Postgres if self.no_edits || self.gentle || self.without.is_some() => {
+                "`operator` and `postgres` take none of --no-edits, --gentle and --without"
             }
             Scenario::Operator => return,
             _ if self.plant_difference => "--plant-difference needs the scenario `operator`",

@@ -33,6 +33,24 @@ pub fn write(folder: &Path, command: &str, stage: &Stage, verdict: &Verdict) -> 
     save(folder, &verdict.logs, page(command, stage, verdict))
 }
 
+/// This function makes the page of a scenario that does one thing after another.
+pub fn story(has_passed: bool, verdict: &str, command: &str, lines: &[String]) -> Markup {
+    let outcome = if has_passed { "passed" } else { "failed" };
+    html! {
+        (DOCTYPE)
+        html lang="en" {
+            head { meta charset="utf-8"; title { "Chaos run: " (outcome) } }
+            body {
+                h1 { "The chaos run " (outcome) }
+                pre { (verdict) }
+                p { "This repeats its actions: " code { (command) } }
+                h2 { "What was done" }
+                pre { (lines.join("\n")) }
+            }
+        }
+    }
+}
+
 pub fn save(folder: &Path, logs: &[String], page: Markup) -> io::Result<PathBuf> {
     fs::create_dir_all(folder)?;
     for (node, log) in logs.iter().enumerate() {

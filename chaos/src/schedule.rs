@@ -120,6 +120,7 @@ pub enum Scenario {
     Mixed,
     Each,
     Operator,
+    Postgres,
     Only(Fault),
 }
 
@@ -130,12 +131,14 @@ impl Scenario {
             PossibleValue::new("each").help("All of them, one at a time"),
             PossibleValue::new("operator")
                 .help("Edits, resets, restores, deleted topics and tables, and a lying catalog"),
+            PossibleValue::new("postgres").help("Lost nodes, connections and primaries on PostgreSQL"),
         ];
         let faults = Fault::value_variants().iter().filter_map(Fault::to_possible_value);
         PossibleValuesParser::new(own.into_iter().chain(faults)).map(|name| match Fault::from_str(&name, false) {
             Ok(fault) => Self::Only(fault),
             Err(_) if name == "each" => Self::Each,
             Err(_) if name == "operator" => Self::Operator,
+            Err(_) if name == "postgres" => Self::Postgres,
             Err(_) => Self::Mixed,
         })
     }
@@ -145,6 +148,7 @@ impl Scenario {
             Self::Mixed => "mixed".into(),
             Self::Each => "each".into(),
             Self::Operator => "operator".into(),
+            Self::Postgres => "postgres".into(),
             Self::Only(fault) => fault.name(),
         }
     }
@@ -186,7 +190,7 @@ pub fn lanes(scenario: Scenario, seed: u64, duration: Duration, with_edits: bool
     let mut kinds = match scenario {
         Scenario::Mixed => vec![of(&[Lane::Nodes]), of(&[Lane::Links]), of(&[Lane::Servers])],
         Scenario::Each => vec![of(&[Lane::Nodes, Lane::Links, Lane::Servers, Lane::Life])],
-        Scenario::Operator => unreachable!("the operator deals its own actions"),
+        Scenario::Operator | Scenario::Postgres => unreachable!("these deal their own faults"),
         Scenario::Only(Fault::OrdinaryLife) => vec![of(&[Lane::Life]), vec![Fault::Kill]],
         Scenario::Only(fault) => vec![vec![fault]],
     };

@@ -107,3 +107,13 @@ fn an_operator_leaves_every_table_equal_or_diverged_and_a_planted_difference_is_
     );
     assert!(report.contains("The chaos run failed"));
 }
+
+#[test]
+fn postgres_goes_through_each_fault_and_a_promotion_with_each_change_once() {
+    let run = chaos("postgres", "1", &["--duration", "1s"]);
+    assert!(
+        run.has_passed && run.report.contains("the standby is promoted"),
+        "{}",
+        run.printed
+    );
+}

@@ -13,7 +13,6 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use actions::{ACTIONS, Action};
-use maud::{DOCTYPE, html};
 use rand::rngs::StdRng;
 use rand::seq::SliceRandom;
 use rand::{RngExt, SeedableRng};
@@ -129,20 +128,7 @@ impl Run {
 
     /// This method writes the page and the nodes' logs.
     pub fn report(&self, folder: &Path, command: &str) -> io::Result<std::path::PathBuf> {
-        let outcome = if self.has_passed() { "passed" } else { "failed" };
-        let page = html! {
-            (DOCTYPE)
-            html lang="en" {
-                head { meta charset="utf-8"; title { "Chaos run: " (outcome) } }
-                body {
-                    h1 { "The chaos run " (outcome) }
-                    pre { (self.verdict()) }
-                    p { "This repeats its actions: " code { (command) } }
-                    h2 { "What was done" }
-                    pre { (self.story.join("\n")) }
-                }
-            }
-        };
+        let page = crate::report::story(self.has_passed(), &self.verdict(), command, &self.story);
         crate::report::save(folder, &self.site.logs(), page)
     }
 }

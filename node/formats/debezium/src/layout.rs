@@ -50,7 +50,7 @@ impl Event<'_> {
 }
 
 pub enum Layout {
-    Envelope(Envelope),
+    Envelope(Box<Envelope>),
     Flat(Flat),
 }
 
@@ -58,12 +58,12 @@ impl Layout {
     pub fn new(settings: &Settings, shard: &str) -> Self {
         let Some(flatten) = &settings.config.flatten else {
             let source = SourceWriter::new(settings, shard);
-            return Self::Envelope(Envelope {
+            return Self::Envelope(Box::new(Envelope {
                 tombstones: settings.config.tombstones.0,
                 source,
                 closing: Vec::new(),
                 starts: Vec::new(),
-            });
+            }));
         };
         let headers = settings
             .added
@@ -83,7 +83,8 @@ impl Layout {
     pub fn start_batch(&mut self) {
         let now = now_micros();
         match self {
-            Self::Envelope(Envelope { closing, .. }) => {
+            Self::Envelope(envelope) => {
+                let closing = &mut envelope.closing;
                 closing.clear();
                 // Writing to a vector cannot fail.
                 let _ = write!(closing, r#"","ts_ms":{},"ts_us":{now},"ts_ns":{now}000}}"#, now / 1000);

@@ -33,8 +33,8 @@ fn events(settings: Value, batch: &Batch) -> Value {
 }
 
 #[test]
-fn old_values_that_the_source_did_not_send_are_null() {
-    let (old, new) = (json!({ "id": 1, "word": null }), json!({ "id": 1, "word": "b" }));
+fn required_old_values_that_the_source_did_not_send_are_the_zero_of_their_type() {
+    let (old, new) = (json!({ "id": 1, "word": "" }), json!({ "id": 1, "word": "b" }));
     assert_eq!(
         events(json!({}), &update_without_before()),
         json!([[1, "u", null, new]])
@@ -52,7 +52,7 @@ fn old_values_that_the_source_did_not_send_are_null() {
 
 #[test]
 fn a_before_image_of_only_the_key_shows_a_change_of_key() {
-    let expected = json!([[2, "d", { "id": 2, "word": null }, null], [1, "c", null, { "id": 1, "word": "b" }]]);
+    let expected = json!([[2, "d", { "id": 2, "word": "" }, null], [1, "c", null, { "id": 1, "word": "b" }]]);
     assert_eq!(events(json!({}), &with_old_key(Op::Update, 2, &[(1, "b")])), expected);
 }
 

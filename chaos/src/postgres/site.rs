@@ -120,10 +120,12 @@ impl Site {
 
     fn promote(&mut self) {
         let (mut primary, mut standby) = (self.primary.session(DATABASE), self.standby.session(DATABASE));
-        wait::until("the standby has both slots", || {
+        // After a crash of its primary, a standby may take over a minute to synchronise again.
+        wait::eventually_within(Duration::from_secs(300), "the standby has both slots", || {
             // The standby's copy becomes lasting only once the slot has passed a list of running transactions.
             primary.run("SELECT pg_log_standby_snapshot()");
-            standby.value("SELECT count(*) FROM pg_replication_slots WHERE synced AND NOT temporary") == "2"
+            let count = standby.value("SELECT count(*) FROM pg_replication_slots WHERE synced AND NOT temporary");
+            (count == "2").then_some(()).ok_or(format!("it has {count}"))
         });
         self.primary.crash();
         self.standby.promote();

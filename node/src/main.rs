@@ -18,7 +18,7 @@ use tailrace_admin::AdminCommand;
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-/// Streams every row change of a sharded MySQL fleet
+/// Streams every row change of a sharded MySQL or PostgreSQL fleet
 #[derive(Parser)]
 #[command(name = "tailrace", version)]
 struct Cli {

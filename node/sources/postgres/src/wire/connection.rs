@@ -1,6 +1,7 @@
 //! A connection runs simple queries. One that was dropped in the middle of an answer must not be used again.
 
 use std::io;
+use std::os::fd::RawFd;
 use std::time::Duration;
 
 use bytes::BytesMut;
@@ -43,11 +44,11 @@ impl Writer {
 }
 
 impl Connection {
-    pub(super) fn new(host: Host, socket: Box<dyn Socket>) -> Self {
+    pub(super) fn new(host: Host, socket: Box<dyn Socket>, descriptor: RawFd) -> Self {
         let (reader, socket) = tokio::io::split(socket);
         Self {
             version: 0,
-            frames: Frames::new(reader),
+            frames: Frames::new(reader, descriptor),
             writer: Writer {
                 host: host.clone(),
                 socket,

@@ -1,6 +1,7 @@
 //! This module cuts the server's bytes into messages, and reads their fields.
 
 use std::io;
+use std::os::fd::RawFd;
 use std::time::Duration;
 
 use bytes::{Buf, BytesMut};
@@ -8,6 +9,7 @@ use futures_util::FutureExt;
 use tokio::io::{AsyncReadExt, ReadHalf};
 
 use super::Socket;
+use super::low_water::RaisedLowWater;
 
 pub const READ_BYTES: usize = 64 << 10;
 const HEADER_BYTES: usize = 5;
@@ -21,13 +23,16 @@ pub struct Frame {
 
 pub struct Frames {
     socket: ReadHalf<Box<dyn Socket>>,
+    /// The socket owns this descriptor, and keeps it open.
+    descriptor: RawFd,
     buffer: BytesMut,
 }
 
 impl Frames {
-    pub fn new(socket: ReadHalf<Box<dyn Socket>>) -> Self {
+    pub fn new(socket: ReadHalf<Box<dyn Socket>>, descriptor: RawFd) -> Self {
         Self {
             socket,
+            descriptor,
             buffer: BytesMut::new(),
         }
     }
@@ -61,6 +66,7 @@ impl Frames {
             return filled;
         }
         if !delay.is_zero() {
+            let _quiet = RaisedLowWater::of(self.descriptor);
             tokio::time::sleep(delay).await;
         }
         self.fill().await

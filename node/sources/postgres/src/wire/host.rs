@@ -1,5 +1,6 @@
 //! This module opens connections to one server.
 
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -93,6 +94,7 @@ impl Host {
             .await
             .and_then(|socket| socket.set_nodelay(true).map(|()| socket));
         let socket = socket.map_err(|error| self.unavailable(doing, error))?;
+        let descriptor = socket.as_raw_fd();
         let (socket, binding) = tls::negotiate(self, name, socket).await?;
 
         let silence = config.read_timeout.as_millis().to_string();
@@ -112,7 +114,7 @@ impl Host {
                 ("lock_timeout", "1s"),
             ],
         });
-        let mut connection = Connection::new(self.clone(), socket);
+        let mut connection = Connection::new(self.clone(), socket, descriptor);
         connection
             .writer
             .send(doing, |out| frontend::startup_message(parameters, out))

@@ -5,6 +5,7 @@ mod connection;
 mod failure;
 mod frames;
 mod host;
+mod low_water;
 mod sign_in;
 mod tls;
 

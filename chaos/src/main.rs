@@ -14,6 +14,7 @@ mod report;
 mod requests;
 mod schedule;
 mod shard;
+mod soak;
 mod stage;
 mod verdict;
 
@@ -26,6 +27,7 @@ use std::time::{Duration, Instant};
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser};
 use schedule::{Fault, Scenario, Step};
+use soak::Soak;
 use stage::{Pace, Stage};
 
 const LONGEST: Duration = Duration::from_secs(12 * 3600);
@@ -42,7 +44,7 @@ struct Arguments {
     /// Repeats the schedule of an earlier run [default: a random one]
     #[arg(long)]
     seed: Option<u64>,
-    /// For how long new faults begin, up to 12h [default: 2m, or for `each`, one round]
+    /// For how long new faults begin, up to 12h [default: 2m, for `soak` 2h, and for `each` one round]
     #[arg(long, value_parser = duration)]
     duration: Option<Duration>,
     /// Leave the pipelines and the topology alone
@@ -107,10 +109,12 @@ fn main() -> ExitCode {
     let stage = Stage::start(seed, arguments.without.as_deref(), has_life, pace);
 
     let is_over = AtomicBool::new(false);
-    let verdict = thread::scope(|scope| {
+    let mut soak = matches!(arguments.scenario, Scenario::Soak).then(|| Soak::watch(&stage));
+    let mut verdict = thread::scope(|scope| {
         scope.spawn(|| {
             while !is_over.load(Relaxed) {
                 stage.journal.sample(&stage.outputs);
+                soak.iter_mut().for_each(|soak| soak.sample(stage.journal.now()));
                 thread::sleep(Duration::from_secs(1));
             }
         });
@@ -131,7 +135,13 @@ fn main() -> ExitCode {
         verdict
     });
 
+    if let Some(soak) = &soak {
+        verdict.add_soak(soak);
+    }
     let report = report::write(&folder, &command, &stage, &verdict).expect("the report's folder is writable");
+    if let Some(soak) = &soak {
+        std::fs::write(folder.join("resources.csv"), soak.csv()).expect("the report's folder is writable");
+    }
     println!("{verdict}Report: {}", report.display());
     if verdict.damage.is_empty() {
         ExitCode::SUCCESS

@@ -19,7 +19,7 @@ const DISK_IS_FULL: u64 = 16;
 pub struct Node {
     pub index: usize,
     pub tailrace: Tailrace,
-    data_dir: PathBuf,
+    pub data_dir: PathBuf,
     machine: File,
 }
 

@@ -9,6 +9,9 @@ use rand::rngs::StdRng;
 use rand::seq::SliceRandom;
 use rand::{RngExt, SeedableRng};
 
+/// A soak pauses this many times as long between faults, so that most of its readings find the nodes at work.
+const SOAK_SPACING: u32 = 8;
+
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 pub enum Fault {
     /// kill -9 of a node, which is back within its lease or after it
@@ -131,6 +134,7 @@ impl Fault {
 #[derive(Clone, Copy)]
 pub enum Scenario {
     Mixed,
+    Soak,
     Each,
     Operator,
     Postgres,
@@ -142,6 +146,7 @@ impl Scenario {
     pub fn parser() -> impl TypedValueParser<Value = Self> {
         let own = [
             PossibleValue::new("mixed").help("All of the faults below at random, several at once"),
+            PossibleValue::new("soak").help("Two hours of mixed faults, in which no resource of a node may grow"),
             PossibleValue::new("each").help("All of them, one at a time"),
             PossibleValue::new("operator")
                 .help("Edits, resets, restores, deleted topics and tables, and a lying catalog"),
@@ -151,6 +156,7 @@ impl Scenario {
         let faults = Fault::value_variants().iter().filter_map(Fault::to_possible_value);
         PossibleValuesParser::new(own.into_iter().chain(faults)).map(|name| match Fault::from_str(&name, false) {
             Ok(fault) => Self::Only(fault),
+            Err(_) if name == "soak" => Self::Soak,
             Err(_) if name == "each" => Self::Each,
             Err(_) if name == "operator" => Self::Operator,
             Err(_) if name == "postgres" => Self::Postgres,
@@ -162,6 +168,7 @@ impl Scenario {
     pub fn name(self) -> String {
         match self {
             Self::Mixed => "mixed".into(),
+            Self::Soak => "soak".into(),
             Self::Each => "each".into(),
             Self::Operator => "operator".into(),
             Self::Postgres => "postgres".into(),
@@ -171,7 +178,11 @@ impl Scenario {
     }
 
     pub fn usual_duration(self) -> Duration {
-        Duration::from_secs(if matches!(self, Self::Each) { 3600 } else { 120 })
+        Duration::from_secs(match self {
+            Self::Soak => 7200,
+            Self::Each => 3600,
+            _ => 120,
+        })
     }
 }
 
@@ -193,10 +204,33 @@ impl Step {
     pub fn variant(&self, count: usize) -> usize {
         self.variant % count
     }
+
+    /// This method keeps a step from ending the process of a node that a soak watches.
+    fn sparing_watched_nodes(mut self) -> Option<Self> {
+        use Fault::*;
+        match self.fault {
+            RollingRestart => return None,
+            // These are the two nodes of the first zone.
+            Kill | ZoneLoss | FullDisk | Wipe | ZombieCommit => self.target = [0, 3][self.target(2)],
+            // This variant freezes the leader.
+            LeaderLoss => self.variant = 1,
+            _ => {}
+        }
+        Some(self)
+    }
 }
 
 /// Each lane is long enough for `duration`, except that of `each`, which ends after one round.
 pub fn lanes(scenario: Scenario, seed: u64, duration: Duration, with_edits: bool) -> Vec<Vec<Step>> {
+    if let Scenario::Soak = scenario {
+        let mixed = lanes(Scenario::Mixed, seed, duration, with_edits).into_iter();
+        let spare = |lane: Vec<Step>| lane.into_iter().filter_map(Step::sparing_watched_nodes);
+        let space = |step: Step| Step {
+            pause: step.pause * SOAK_SPACING,
+            ..step
+        };
+        return mixed.map(|lane| spare(lane).map(space).collect()).collect();
+    }
     let of = |wanted: &[Lane]| -> Vec<Fault> {
         Fault::value_variants()
             .iter()
@@ -207,7 +241,9 @@ pub fn lanes(scenario: Scenario, seed: u64, duration: Duration, with_edits: bool
     let mut kinds = match scenario {
         Scenario::Mixed => vec![of(&[Lane::Nodes]), of(&[Lane::Links]), of(&[Lane::Servers])],
         Scenario::Each => vec![of(&[Lane::Nodes, Lane::Links, Lane::Servers, Lane::Life, Lane::Lake])],
-        Scenario::Operator | Scenario::Postgres | Scenario::Region => unreachable!("these deal their own faults"),
+        Scenario::Soak | Scenario::Operator | Scenario::Postgres | Scenario::Region => {
+            unreachable!("these deal their own faults")
+        }
         Scenario::Only(Fault::OrdinaryLife) => vec![of(&[Lane::Life]), vec![Fault::Kill]],
         Scenario::Only(fault) => vec![vec![fault]],
     };

@@ -10,6 +10,7 @@ use testbed::owners::Tenures;
 use testbed::wait;
 
 use crate::output::Output;
+use crate::soak::Soak;
 use crate::stage::{PATIENCE, Stage, ZONES};
 
 pub struct Verdict {
@@ -139,6 +140,16 @@ fn kind(fault: &Fault) -> &'static str {
         Fault::Reordered { .. } => "reordered changes",
         Fault::NeverCommitted { .. } => "changes that were never committed",
         Fault::WrongRow { .. } | Fault::WrongTombstone { .. } => "wrong records",
+    }
+}
+
+impl Verdict {
+    pub fn add_soak(&mut self, soak: &Soak) {
+        self.summary += &soak.summary();
+        let growth = soak.growth();
+        if !growth.is_empty() {
+            self.damage.insert("resources that grow", growth);
+        }
     }
 }
 

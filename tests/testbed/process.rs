@@ -151,13 +151,13 @@ impl Process {
     pub fn wait_measured(&mut self, patience: Duration) -> (ExitStatus, Usage) {
         let start = Instant::now();
         let mut peak_bytes = 0;
-        while self.stat()[0] != "Z" {
+        while stat(self.pid())[0] != "Z" {
             assert!(
                 start.elapsed() < patience,
                 "{} still runs after {patience:?}",
                 self.name
             );
-            peak_bytes = peak_bytes.max(self.status("VmHWM:") * 1024);
+            peak_bytes = peak_bytes.max(status(self.pid(), "VmHWM:") * 1024);
             thread::sleep(Duration::from_millis(5));
         }
         let usage = Usage {
@@ -168,15 +168,7 @@ impl Process {
     }
 
     pub fn usage(&self) -> Usage {
-        let stat = self.stat();
-        let (user, system): (f64, f64) = (stat[11].parse().unwrap(), stat[12].parse().unwrap());
-        let ticks_per_second = sysconf(SysconfVar::CLK_TCK).unwrap().unwrap() as f64;
-        Usage {
-            cpu: Duration::from_secs_f64((user + system) / ticks_per_second),
-            peak_bytes: self.status("VmHWM:") * 1024,
-            resident_bytes: self.status("VmRSS:") * 1024,
-            threads: self.status("Threads:"),
-        }
+        Usage::of(self.pid())
     }
 
     /// This function returns the bytes that it has taken from files and sockets by `read` and `sendfile`.
@@ -187,24 +179,38 @@ impl Process {
             .find_map(|line| line.strip_prefix("rchar: ")?.parse().ok())
             .expect("a count")
     }
+}
 
-    /// This function returns a number from proc_pid_status(5).
-    fn status(&self, name: &str) -> u64 {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).expect("the process exists");
-        let line = status.lines().find_map(|line| line.strip_prefix(name));
-        line.map_or(0, |line| line.trim_end_matches("kB").trim().parse().unwrap())
+impl Usage {
+    pub fn of(pid: u32) -> Self {
+        let stat = stat(pid);
+        let (user, system): (f64, f64) = (stat[11].parse().unwrap(), stat[12].parse().unwrap());
+        let ticks_per_second = sysconf(SysconfVar::CLK_TCK).unwrap().unwrap() as f64;
+        Self {
+            cpu: Duration::from_secs_f64((user + system) / ticks_per_second),
+            peak_bytes: status(pid, "VmHWM:") * 1024,
+            resident_bytes: status(pid, "VmRSS:") * 1024,
+            threads: status(pid, "Threads:"),
+        }
     }
+}
 
-    /// The fields of proc_pid_stat(5), from the state on.
-    fn stat(&self) -> Vec<String> {
-        let stat = fs::read_to_string(format!("/proc/{}/stat", self.pid())).expect("the process exists");
-        stat.rsplit_once(')')
-            .unwrap()
-            .1
-            .split_whitespace()
-            .map(String::from)
-            .collect()
-    }
+/// This function returns a number from proc_pid_status(5).
+fn status(pid: u32, name: &str) -> u64 {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).expect("the process exists");
+    let line = status.lines().find_map(|line| line.strip_prefix(name));
+    line.map_or(0, |line| line.trim_end_matches("kB").trim().parse().unwrap())
+}
+
+/// The fields of proc_pid_stat(5), from the state on.
+fn stat(pid: u32) -> Vec<String> {
+    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).expect("the process exists");
+    stat.rsplit_once(')')
+        .unwrap()
+        .1
+        .split_whitespace()
+        .map(String::from)
+        .collect()
 }
 
 impl Drop for Process {

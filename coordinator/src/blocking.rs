@@ -2,23 +2,27 @@
 //! Each caller treats a panic in the work as its failure.
 
 use tailrace_supervision::contained_blocking;
-use tokio::{runtime::Handle, task::JoinHandle};
+use tokio::{
+    runtime::Handle,
+    task::{JoinError, JoinHandle},
+};
 
 pub(crate) fn spawn<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> JoinHandle<T> {
-    spawn_on(&Handle::current(), work)
-}
-
-pub(crate) fn spawn_on<T: Send + 'static>(
-    runtime: &Handle,
-    work: impl FnOnce() -> T + Send + 'static,
-) -> JoinHandle<T> {
     let work = move || contained_blocking(work);
     #[cfg(test)]
     if let Some(delay) = crate::simulation::blocking_delay() {
-        return runtime.spawn(async move {
+        return tokio::spawn(async move {
             tokio::time::sleep(delay).await;
             work()
         });
     }
-    runtime.spawn_blocking(work)
+    tokio::task::spawn_blocking(work)
+}
+
+/// A new thread inherits the priority of the one that makes it, so the other runtime starts the work itself.
+pub(crate) async fn spawn_on<T: Send + 'static>(
+    runtime: &Handle,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<T, JoinError> {
+    runtime.spawn(async { spawn(work).await }).await?
 }

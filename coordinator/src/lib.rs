@@ -12,12 +12,14 @@ mod dashboard;
 pub mod decide;
 mod flow;
 mod gauges;
+pub mod inspection;
 mod leader;
 mod local_user;
 mod member;
 mod model;
 pub mod notices;
 mod peers;
+mod priority;
 mod raft;
 pub mod recovery;
 mod security;
@@ -25,6 +27,7 @@ mod server;
 #[cfg(test)]
 mod simulation;
 pub mod state;
+mod succession;
 mod supervisor;
 mod timing;
 mod version;
@@ -35,12 +38,13 @@ pub use local_user::{channel_to_trusted_user, is_loopback};
 pub use member::{DEFAULT_ADDRESS, Member, MemberConfig};
 pub use model::{
     AssignedPipeline, Assignment, Assignments, CheckpointRecord, CopyProgress, MAX_DEFINITION_BYTES, NodeId,
-    ParsedPipeline, PipelineParser, Reset, SessionId, Shard, Shards, SinkHistory, TaskKey, TaskReport, TaskState,
-    node_name,
+    ParsedPipeline, PartialCopy, PipelineParser, Reset, SessionId, Shard, Shards, SinkHistory, TaskKey, TaskReport,
+    TaskState, node_name,
 };
 pub use raft::LogWritten;
 pub use security::{ClientTls, Security, TlsFiles, Token, endpoint};
 pub use server::access::{CHALLENGE, HttpCaller, SIGN_IN};
+pub use succession::{Handover, HandoverStep, Predecessor, Succession};
 pub use timing::Timing;
 pub use version::Version;
 pub use wire::describe as describe_status;

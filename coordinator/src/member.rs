@@ -24,6 +24,7 @@ use crate::{
     model::{new_node_id, unique_id},
     node_name,
     peers::{Peers, dial_tcp},
+    priority,
     raft::{Identity, Store},
     server,
     supervisor::{Job, NodeFailure},
@@ -48,6 +49,8 @@ pub struct MemberConfig {
     pub bootstrap: bool,
     pub security: Security,
     pub timing: Timing,
+    /// The control plane's threads ask for a higher priority than the caller's.
+    pub raises_priority: bool,
 }
 
 /// A member is a node's control plane. Dropping it stops it as a crash would.
@@ -72,7 +75,7 @@ impl Member {
         parser: Arc<dyn PipelineParser>,
         routes: axum::Router,
     ) -> Result<Self> {
-        let threads = Threads::start()?;
+        let threads = Threads::start(config.raises_priority)?;
         let started = threads
             .runtime
             .spawn(start(version, config, parser, routes, Handle::current()))
@@ -108,6 +111,11 @@ impl Member {
         self.control_plane.worker.clone()
     }
 
+    /// `tailrace tables` and `tailrace tail` reach this node's tasks through the inspector.
+    pub fn set_inspector(&self, inspector: Arc<dyn crate::inspection::Inspector>) {
+        self.control_plane.watcher.inspector.get_or_init(|| inspector);
+    }
+
     pub fn log_written(&self) -> LogWritten {
         self.control_plane.store.log_written()
     }
@@ -140,6 +148,23 @@ impl Member {
         current
             .map(drop)
             .context("the pipeline is stored, but this node did not get its tasks")
+    }
+
+    /// This method asks a task of a cluster of one to skip the blocker with this id, and returns when the node knows.
+    pub async fn skip(&self, task: crate::TaskKey, id: String) -> Result<()> {
+        let mut assignments = self.control_plane.worker.assignments();
+        let has_task = |assignments: &Arc<Assignments>| assignments.tasks.get(&task).is_some_and(|it| !it.stop);
+        let assigned = timeout(APPLY_TIMEOUT, assignments.wait_for(has_task)).await;
+        drop(assigned.with_context(|| format!("--skip: there is no task {task}"))??);
+        let (watcher, request) = (self.control_plane.watcher.clone(), (task.clone(), id.clone()));
+        let asking = async move { watcher.leader_state().await?.skip_when_met(request.0, request.1).await };
+        let asked = self.threads.runtime.spawn(asking).await?;
+        asked.map_err(|status| anyhow!("{}", status.message()))?;
+        let knows =
+            |assignments: &Arc<Assignments>| assignments.tasks.get(&task).is_some_and(|it| it.skips.contains(&id));
+        let known = timeout(APPLY_TIMEOUT, assignments.wait_for(knows)).await;
+        drop(known.context("the request to skip has not reached its task")??);
+        Ok(())
     }
 
     /// This method asks each of a pipeline's tasks in a cluster of one to copy its tables again, and returns when the
@@ -228,6 +253,7 @@ async fn start(
         bootstrap,
         security,
         timing,
+        raises_priority: _,
     } = config;
     ensure!(Timing::LEASES.contains(&timing.lease), "--lease must be from 1s to 10m");
     ensure!(
@@ -367,12 +393,12 @@ struct Threads {
 }
 
 impl Threads {
-    fn start() -> Result<Self> {
-        let runtime = Builder::new_multi_thread()
-            .worker_threads(2)
-            .thread_name("control")
-            .enable_all()
-            .build()?;
+    fn start(raises_priority: bool) -> Result<Self> {
+        let mut builder = Builder::new_multi_thread();
+        if raises_priority {
+            builder.on_thread_start(priority::raiser());
+        }
+        let runtime = builder.worker_threads(2).thread_name("control").enable_all().build()?;
         let handle = runtime.handle().clone();
         let ((stop, stopping), (done, stopped)) = (oneshot::channel(), oneshot::channel::<()>());
         std::thread::Builder::new().name("control".into()).spawn(move || {

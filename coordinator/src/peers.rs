@@ -76,6 +76,8 @@ pub(crate) struct Peers {
     leader: watch::Sender<Option<Leader>>,
     channels: Mutex<HashMap<String, Channel>>,
     last_heard: Mutex<HashMap<NodeId, Instant>>,
+    /// See [`Self::leaderless_for`].
+    last_led: Mutex<Instant>,
     /// In this term the node leads but sends nothing, so that it is replaced.
     silent_term: Mutex<Option<u64>>,
     /// This lock is held while this node answers a candidate, and while it decides to stand. Otherwise a vote could
@@ -98,6 +100,7 @@ impl Peers {
             leader: watch::Sender::new(None),
             channels: Mutex::default(),
             last_heard: Mutex::default(),
+            last_led: Mutex::new(Instant::now()),
             silent_term: Mutex::default(),
             voting: Default::default(),
         }
@@ -154,6 +157,21 @@ impl Peers {
 
     pub fn was_heard_within(&self, node: NodeId, span: Duration) -> bool {
         self.last_heard.lock().get(&node).is_some_and(|at| at.elapsed() < span)
+    }
+
+    /// This method records that a leader was at work so long ago. It must be called before this node does anything
+    /// that counts towards a leader's quorum, as a follower or as that leader.
+    pub fn record_leadership(&self, age: Duration) {
+        if let Some(at) = Instant::now().checked_sub(age) {
+            let mut last_led = self.last_led.lock();
+            *last_led = at.max(*last_led);
+        }
+    }
+
+    /// This method returns for how long neither this node nor any that has answered its request for a vote has counted
+    /// towards a leader's quorum. It is never longer than the process has run. [`crate::decide::leases`] rests on it.
+    pub fn leaderless_for(&self) -> Duration {
+        self.last_led.lock().elapsed()
     }
 
     pub fn set_silent(&self, term: u64, is_silent: bool) {
@@ -279,6 +297,12 @@ impl Peers {
     pub fn channel(&self, node: NodeId) -> Result<Channel, Status> {
         let unknown = || Status::unavailable(format!("the address of node {} is not known", node_name(node)));
         self.channel_to(&self.route_to(node).ok_or_else(unknown)?)
+    }
+
+    /// This channel shares its connection with no other, so a long stream on it cannot hold up their calls.
+    pub fn own_channel(&self, node: NodeId) -> Result<Channel, Status> {
+        let unknown = || Status::unavailable("its address is not known");
+        (self.dial)(&self.route_to(node).ok_or_else(unknown)?)
     }
 
     /// This method makes the next call use a new connection, since this one may be a black hole.

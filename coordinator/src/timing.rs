@@ -6,8 +6,8 @@ use std::time::Duration;
 pub struct Timing {
     /// A node may run its tasks for this long after it asks for a renewal. Each node has its own setting.
     pub lease: Duration,
-    /// A voter stays with a leader that it no longer hears for this long. It stands for election after nearly twice
-    /// this time.
+    /// A voter stays with a leader that it no longer hears for this long. It stands for election soon
+    /// afterwards.
     pub election: Duration,
     /// This many tasks move at once for balance, and as many again for each node that drains.
     pub move_batch: usize,
@@ -37,7 +37,7 @@ pub struct Timing {
 impl Default for Timing {
     fn default() -> Self {
         Self {
-            lease: Duration::from_secs(5),
+            lease: Duration::from_secs(3),
             election: Duration::from_millis(700),
             move_batch: 32,
             balance_interval: Duration::from_secs(1),
@@ -62,8 +62,14 @@ impl Timing {
         (self.lease / 10).min(Duration::from_millis(500))
     }
 
-    /// This method returns how long a node goes without a grant before it suspects its leader.
-    pub(crate) fn silence_timeout(&self) -> Duration {
+    /// This method returns how long a node goes without a grant before it asks the others who leads.
+    pub(crate) fn suspicion_timeout(&self) -> Duration {
         self.renew_interval() * 3
+    }
+
+    /// This method returns how long a node goes without a grant before it gives its connection up. The next one must
+    /// be made in the same time, which takes several round trips.
+    pub(crate) fn silence_timeout(&self) -> Duration {
+        (self.lease / 2).min(Duration::from_millis(1500))
     }
 }

@@ -15,6 +15,9 @@ use tonic::transport::Channel;
 
 use crate::{meter, plane};
 
+/// An election is slow where all the nodes share a few cores, so the lease is longer than the default.
+const LEASE: Duration = Duration::from_secs(5);
+
 pub struct Node {
     pub member: Member,
     pub counts: Arc<plane::Counts>,
@@ -46,7 +49,12 @@ impl Cluster {
                 .collect(),
             bootstrap: false,
             security: Security::default(),
-            timing: Timing::default(),
+            timing: Timing {
+                lease: LEASE,
+                ..Timing::default()
+            },
+            // The proxies stand for the network, and must not wait behind a hundred control planes.
+            raises_priority: false,
         };
         let (member, counts) = (
             Member::start(config, Arc::new(plane::FakeParser), axum::Router::new()).await?,

@@ -8,6 +8,10 @@
 //!   decides to end the session it grants nothing more, even if the decision is slow to commit.
 //! - That leader heard from a quorum after S, so any later leader was elected after S; and a new leader counts each
 //!   lease from when it first sees it.
+//! - The former leader's own lease is counted from earlier, so that the election does not add to its failover. One of
+//!   the voters that elected the new leader was also in the quorum that confirmed the grant, after S and before its
+//!   vote. Each voter tells with its vote when it last counted towards any leader's quorum, so the latest of those
+//!   times is after S.
 //!
 //! Only the rates of the clocks matter, and they may differ by the 5%. Waiting longer is always safe.
 
@@ -25,24 +29,45 @@ pub fn holder_deadline(sent: Duration, lease: Duration) -> Duration {
 pub struct Leases {
     nodes: BTreeMap<NodeId, Lease>,
     last_quorum: Duration,
+    predecessor: Option<Predecessor>,
+}
+
+/// This node led before the present term.
+pub struct Predecessor {
+    pub node: NodeId,
+    /// When the term began, no earlier leader had been confirmed by a quorum for at least this long.
+    pub gone_for: Duration,
 }
 
 struct Lease {
     session: SessionId,
     length: Duration,
-    counted_from: Duration,
+    ends_at: Duration,
     renewed: Option<Duration>,
     ending: bool,
 }
 
 impl Leases {
-    /// The leader calls this whenever a quorum has confirmed it. After a time without one, no node could have renewed,
-    /// so each gets a whole lease to do so; otherwise the return of the quorum would move every task.
+    pub fn after(predecessor: Option<Predecessor>) -> Self {
+        Self {
+            predecessor,
+            ..Self::default()
+        }
+    }
+
+    /// The leader calls this whenever a quorum has confirmed it, which its own renewals bring about ten times in a
+    /// lease. In a longer gap it was starved or cut off, and no node could have renewed. So that time is not counted,
+    /// and after a long gap each node gets a whole lease; otherwise the leader's return would move every task.
     pub fn quorum_confirmed(&mut self, now: Duration) {
         let gap = now.saturating_sub(self.last_quorum);
         self.last_quorum = self.last_quorum.max(now);
-        for lease in self.nodes.values_mut().filter(|lease| gap > lease.length / 2) {
-            lease.counted_from = lease.counted_from.max(now);
+        for lease in self.nodes.values_mut() {
+            let whole = now + lease.length;
+            if gap > lease.length / 2 {
+                lease.ends_at = lease.ends_at.max(whole);
+            } else if gap > lease.length / 4 {
+                lease.ends_at = lease.ends_at.max(whole.min(lease.ends_at + gap));
+            }
         }
     }
 
@@ -51,7 +76,7 @@ impl Leases {
     pub fn renew(&mut self, state: &ClusterState, node: NodeId, session: &SessionId, now: Duration) -> bool {
         match self.track(state, node, now) {
             Some(lease) if lease.session == *session && !lease.ending => {
-                lease.counted_from = lease.counted_from.max(now);
+                lease.ends_at = lease.ends_at.max(now + lease.length);
                 lease.renewed = Some(now);
                 true
             }
@@ -76,7 +101,7 @@ impl Leases {
         let mut overdue = Vec::new();
         for &node in state.nodes().keys().filter(|node| **node != leader) {
             if let Some(lease) = self.track(state, node, now)
-                && (lease.ending || now >= lease.counted_from + lease.length)
+                && (lease.ending || now >= lease.ends_at)
             {
                 overdue.push((node, lease.session.clone()));
             }
@@ -88,19 +113,24 @@ impl Leases {
     pub fn is_responsive(&self, node: NodeId, now: Duration) -> bool {
         self.nodes
             .get(&node)
-            .is_some_and(|lease| lease.renewed.is_some_and(|at| now < at + lease.length * 2 / 5))
+            .is_some_and(|lease| lease.renewed.is_some_and(|at| now < at + lease.length / 2))
     }
 
     fn track(&mut self, state: &ClusterState, node: NodeId, now: Duration) -> Option<&mut Lease> {
         let session = state.session_of(node)?;
         if self.nodes.get(&node).is_none_or(|lease| lease.session != session.id) {
             let (session, length) = (session.id.clone(), session.lease);
+            let ends_at = match self.predecessor.take_if(|it| it.node == node) {
+                // A former leader that is alive has time to call. After an outage it is like any other node.
+                Some(Predecessor { gone_for, .. }) if gone_for < length => (length - gone_for).max(now + length / 3),
+                _ => now + length,
+            };
             self.nodes.insert(
                 node,
                 Lease {
                     session,
                     length,
-                    counted_from: now,
+                    ends_at,
                     renewed: None,
                     ending: false,
                 },
@@ -145,6 +175,42 @@ mod tests {
         assert_eq!(leases.expire(&state, 1, SECOND * 100), []);
         assert_eq!(leases.expire(&state, 1, SECOND * 99 + LEASE), []);
         assert_eq!(leases.expire(&state, 1, SECOND * 100 + LEASE).len(), 1);
+    }
+
+    fn after_an_election_of(gone_for: Duration) -> Leases {
+        Leases::after(Some(Predecessor { node: 2, gone_for }))
+    }
+
+    #[test]
+    fn only_the_former_leaders_lease_is_counted_from_before_the_election() {
+        let (state, mut leases) = (cluster(3, 0), after_an_election_of(SECOND));
+        assert_eq!(leases.expire(&state, 1, Duration::ZERO), []);
+        assert_eq!(leases.expire(&state, 1, LEASE - SECOND - SECOND / 100), []);
+        assert_eq!(leases.expire(&state, 1, LEASE - SECOND), [(2, session(2))]);
+    }
+
+    #[test]
+    fn a_former_leader_has_time_to_call_however_long_the_election_took() {
+        for (gone_for, time_to_call) in [(LEASE * 9 / 10, LEASE / 3), (LEASE * 10, LEASE)] {
+            let (state, mut leases) = (cluster(2, 0), after_an_election_of(gone_for));
+            assert_eq!(leases.expire(&state, 1, Duration::ZERO), []);
+            assert_eq!(leases.expire(&state, 1, time_to_call - SECOND / 100), []);
+            assert_eq!(leases.expire(&state, 1, time_to_call).len(), 1);
+        }
+    }
+
+    #[test]
+    fn the_time_in_which_the_leader_was_starved_is_not_held_against_nodes() {
+        let (state, mut leases) = (cluster(2, 0), Leases::default());
+        leases.renew(&state, 2, &session(2), Duration::ZERO);
+        for stall in 1..=6 {
+            leases.quorum_confirmed(LEASE * stall / 3);
+            assert_eq!(leases.expire(&state, 1, LEASE * stall / 3), []);
+        }
+        for tenth in 21..=30 {
+            leases.quorum_confirmed(LEASE * tenth / 10);
+        }
+        assert_eq!(leases.expire(&state, 1, LEASE * 3).len(), 1);
     }
 
     #[test]

@@ -25,6 +25,8 @@ use crate::{
 };
 
 const TICK: Duration = Duration::from_millis(100);
+/// A failover takes up to this much longer than the lease.
+const EXPIRY_TICK: Duration = Duration::from_millis(50);
 /// A leader that is shutting down tries for this long to transfer the leadership. Then it hands over its tasks
 /// regardless.
 const TRANSFER_TIMEOUT: Duration = Duration::from_secs(4);
@@ -56,7 +58,7 @@ impl LeaderState {
                     }
                 }
             }
-            sleep(TICK).await;
+            sleep(EXPIRY_TICK).await;
         }
     }
 

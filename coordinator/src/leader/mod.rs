@@ -2,8 +2,10 @@
 //! the replicated state (leases, health, warnings) goes with it; the next leader learns that again from the nodes.
 
 mod apply;
+mod audit;
 mod delta;
 mod duties;
+mod incidents;
 mod link;
 mod membership;
 mod operations;
@@ -13,6 +15,7 @@ mod server_state;
 mod sessions;
 mod settling;
 mod status;
+mod table_reports;
 mod tables;
 mod task_counts;
 mod topology;
@@ -43,7 +46,7 @@ pub(crate) use watcher::LeaderWatcher;
 
 use crate::{
     NodeId, PipelineParser, Timing, Version, blocking,
-    decide::leases::Leases,
+    decide::leases::{Leases, Predecessor},
     peers::Peers,
     raft::{Proposal, Raft, Replica},
     state::{Command, CommandError, MoveReason},
@@ -110,6 +113,12 @@ pub(crate) struct LeaderState {
 
 impl LeaderState {
     fn new(context: NodeContext, term: u64) -> Self {
+        // This node has not yet recorded itself as the leader.
+        let former_leader = *context.peers.leader().borrow();
+        let predecessor = former_leader.map(|leader| Predecessor {
+            node: leader.node,
+            gone_for: context.peers.leaderless_for(),
+        });
         Self {
             node: context.peers.node(),
             context,
@@ -120,7 +129,7 @@ impl LeaderState {
             successor: Default::default(),
             has_resigned: Default::default(),
             proposing: tokio::sync::RwLock::with_max_readers((), PROPOSALS_AT_ONCE).into(),
-            leases: Default::default(),
+            leases: Mutex::new(Leases::after(predecessor)),
             quorum_span: Default::default(),
             links: Default::default(),
             reports_revision: Default::default(),
@@ -145,6 +154,7 @@ impl LeaderState {
         let fresh = LinearizerOption::from(ReadPolicy::ReadIndex).with_wait_timeout(QUORUM_TIMEOUT);
         let confirm = async {
             loop {
+                self.context.peers.record_leadership(Duration::ZERO);
                 match self.context.raft.ensure_linearizable(fresh.clone()).await {
                     Ok(read) if read.committed_leader_id().term == self.term => break,
                     _ => sleep(RETRY_PAUSE).await,
@@ -168,6 +178,7 @@ impl LeaderState {
             term: self.term,
             unix_seconds,
             command,
+            audit: audit::waiting(),
         };
         let write = async {
             loop {
@@ -192,7 +203,11 @@ impl LeaderState {
             }
         };
         let written = self.within(COMMIT_TIMEOUT, write).await?.ok_or(CommandError::Deposed)?;
-        Ok(written.data?)
+        let changed = written.data?;
+        if changed {
+            audit::mark_recorded();
+        }
+        Ok(changed)
     }
 
     async fn within<T>(&self, time_limit: Duration, work: impl Future<Output = T>) -> Result<T, Status> {

@@ -188,6 +188,7 @@ impl Client {
         } else {
             CALL_TIMEOUT
         };
+        let is_vote = matches!(method, Method::Vote);
         let response = timeout(time_limit, async {
             match method {
                 Method::Heartbeat | Method::Append => client.append_entries(request).await,
@@ -208,7 +209,11 @@ impl Client {
             .await
             .map_err(|_| Status::deadline_exceeded("the node does not answer"))??;
         peers.record_heard(*target);
-        super::messages::decode_answer(&response.into_inner().payload)
+        let response = response.into_inner();
+        if is_vote {
+            peers.record_leadership(Duration::from_micros(response.leaderless_micros));
+        }
+        super::messages::decode_answer(&response.payload)
     }
 }
 

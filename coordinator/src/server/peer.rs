@@ -1,5 +1,7 @@
 //! This module answers greetings, and is the receiving side of Raft's transport.
 
+use std::time::Duration;
+
 use openraft::{
     async_runtime::WatchReceiver,
     raft::{SnapshotResponse, TransferLeaderRequest, VoteRequest},
@@ -44,6 +46,7 @@ fn encode(result: Result<impl Serialize, impl std::error::Error>) -> Answer<Raft
     let answer = result.map_err(|error| Status::unavailable(format!("Raft has stopped: {error}")))?;
     Ok(Response::new(RaftResponse {
         payload: encode_answer(answer)?,
+        leaderless_micros: 0,
     }))
 }
 
@@ -60,6 +63,7 @@ impl Peer for LeaderWatcher {
 
     async fn append_entries(&self, request: Request<RaftRequest>) -> Answer<RaftResponse> {
         let request = decode(&self.accept(request)?)?;
+        self.context.peers.record_leadership(Duration::ZERO);
         encode(self.context.raft.append_entries(request).await.map(AppendAnswer::from))
     }
 
@@ -73,7 +77,10 @@ impl Peer for LeaderWatcher {
             request.leadership_transfer_from = Some(self.own_vote());
         }
         let _voting = self.context.peers.voting.lock().await;
-        encode(self.context.raft.vote(request).await)
+        let mut answer = encode(self.context.raft.vote(request).await)?;
+        // The time is read after the vote, from which on this node refuses every earlier leader.
+        answer.get_mut().leaderless_micros = self.context.peers.leaderless_for().as_micros() as u64;
+        Ok(answer)
     }
 
     async fn pre_vote(&self, request: Request<RaftRequest>) -> Answer<RaftResponse> {
@@ -84,6 +91,7 @@ impl Peer for LeaderWatcher {
     async fn install_snapshot(&self, request: Request<RaftRequest>) -> Answer<RaftResponse> {
         let request = self.accept(request)?;
         let chunk: Chunk = decode(&request)?;
+        self.context.peers.record_leadership(Duration::ZERO);
         let (leader, own) = (chunk.vote, self.own_vote());
         let whole = if leader >= own {
             self.incoming.lock().receive(chunk, &request.snapshot_chunk)?

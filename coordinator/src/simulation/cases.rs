@@ -1,6 +1,8 @@
 //! These histories are spelt out. Some show that the checker can fail, and the others each repeat a weakness that seeds
 //! found.
 
+use std::time::Duration;
+
 use super::{
     faults::Fault,
     operator::Order,
@@ -16,7 +18,20 @@ use crate::{
 const SEEDS: u64 = 2;
 
 fn cluster(zones: &str) -> (World, usize, usize) {
-    let mut world = World::new(zones, Timing::default());
+    cluster_with(zones, Timing::default())
+}
+
+/// The manual advises this lease where disks or links are slow.
+fn cluster_with_a_longer_lease(zones: &str) -> (World, usize, usize) {
+    let timing = Timing {
+        lease: Duration::from_secs(5),
+        ..Timing::default()
+    };
+    cluster_with(zones, timing)
+}
+
+pub(super) fn cluster_with(zones: &str, timing: Timing) -> (World, usize, usize) {
+    let mut world = World::new(zones, timing);
     world.found(2 * zones.len());
     world.run_for(1000);
     let leader = world.leader().unwrap();
@@ -64,6 +79,7 @@ fn a_move_without_cause_is_reported() {
             term,
             unix_seconds: 0,
             command: Command::StartMoves { moves },
+            audit: None,
         };
         world.hosts[leader]
             .runtime()
@@ -130,7 +146,7 @@ fn a_leader_that_hears_nobody_is_replaced_in_time_on_a_busy_machine_too() {
 #[test]
 fn an_election_that_is_slow_to_finish_is_not_undone_by_the_next() {
     check_seeds(20, || {
-        let (mut world, leader, follower) = cluster("abc");
+        let (mut world, leader, follower) = cluster_with_a_longer_lease("abc");
         world.checker.bystanders = (0..3).filter(|index| *index != leader).collect();
         let _slow = world.inflict(Fault::SlowLinks(150), &[follower]);
         for host in &mut world.hosts {
@@ -238,6 +254,7 @@ fn a_new_leader_sends_old_entries_only_to_a_follower_that_lacks_them() {
                     term,
                     unix_seconds: 0,
                     command,
+                    audit: None,
                 },
             );
             world.hosts[leader]

@@ -24,7 +24,7 @@ use crate::{
     wire,
 };
 
-const ROUND_INTERVAL: Duration = Duration::from_millis(250);
+const ROUND_INTERVAL: Duration = Duration::from_millis(200);
 /// In a larger cluster a round greets only a sample. Otherwise the connections would number the square of its size.
 const FEW_NODES: usize = 8;
 const SAMPLE: usize = 2;
@@ -74,7 +74,7 @@ impl Discovery {
             {
                 self.found().await?;
             }
-            if self.lease.is_being_renewed(self.timing.silence_timeout()) {
+            if self.lease.is_being_renewed(self.timing.suspicion_timeout()) {
                 warn_at = Instant::now() + FIRST_WARNING;
                 failures.clear();
                 continue;

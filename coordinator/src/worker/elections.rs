@@ -18,11 +18,11 @@ use super::Lease;
 use crate::{NodeId, Timing, peers::Peers, raft::Raft};
 
 const TICK: Duration = Duration::from_millis(100);
-/// This time is longer than that between renewals, and shorter than the wait to stand. It is counted in ticks, so that
-/// time spent frozen does not count.
-const SILENT_TICKS: u32 = 8;
+/// This time is longer than that between renewals, and no longer than the wait to stand. It is counted in ticks, so
+/// that time spent frozen does not count.
+const SILENT_TICKS: u32 = 7;
 /// A node that is shutting down would only have to transfer the leadership again, so it stands as a last resort.
-const SILENT_TICKS_WHEN_LEAVING: u32 = 25;
+const SILENT_TICKS_WHEN_LEAVING: u32 = 16;
 
 pub(crate) async fn stand_for_elections(
     raft: Raft,
@@ -70,6 +70,7 @@ pub(crate) async fn stand_for_elections(
 struct ElectionTimer {
     since: TokioInstant,
     is_unopposed: bool,
+    has_leader: bool,
 }
 
 impl ElectionTimer {
@@ -85,17 +86,20 @@ impl ElectionTimer {
             Some(Self {
                 since: state.vote_last_modified()?,
                 is_unopposed,
+                has_leader: state.vote_ref().is_committed(),
             })
         });
         timer.await.ok()?
     }
 
     /// This method returns how long the timer must run before the voter stands. After a heartbeat the others refuse
-    /// their votes for `election`. After a vote the wait is as long: an election takes several writes to disk in a row,
+    /// their votes for `election`. After a vote the wait is longer: an election takes several writes to disk in a row,
     /// and on a busy machine a voter that stood sooner would undo it just as it was won.
     fn wait(&self, election: Duration) -> Duration {
         if self.is_unopposed {
             Duration::ZERO
+        } else if self.has_leader {
+            election + rand::random_range(election / 14..=election * 5 / 14)
         } else {
             election + rand::random_range(election * 5 / 7..=election)
         }

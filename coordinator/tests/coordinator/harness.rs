@@ -52,6 +52,7 @@ pub fn shards(count: usize) -> Shards {
                 Shard {
                     hosts: vec![format!("db{n}")],
                     zone: None,
+..Shard::default()
                 },
             )
         })
@@ -73,6 +74,7 @@ impl PipelineParser for FakeParser {
                 .collect(),
             fences: true,
             keeps_server_state: value("keeps=").is_some(),
+            affinity: None,
             warnings: Vec::new(),
         })
     }
@@ -131,6 +133,7 @@ pub fn config(folder: &TempDir, zone: &str, join: Vec<String>) -> MemberConfig {
             topology_debounce: Duration::from_millis(300),
             ..Timing::default()
         },
+        raises_priority: true,
     }
 }
 

@@ -12,26 +12,30 @@ use super::{Resources, Signals};
 
 #[derive(clap::Args)]
 pub struct NodeArgs {
-    /// The folder that holds this node's identity and its copy of the cluster's state
+    /// Keep the node's identity and its copy of the cluster's state in this folder. Never copy it to make another node
     #[arg(long, value_name = "DIR")]
     data_dir: PathBuf,
-    /// Where to serve gRPC, /metrics, /healthz and /readyz [default: as at the last start, or 127.0.0.1:7400]
+    /// Serve gRPC, the dashboard, /metrics, /healthz and /readyz here [default: as at the last start, or
+    /// 127.0.0.1:7400]
     #[arg(long, value_name = "HOST:PORT")]
     listen: Option<String>,
-    /// The address at which other nodes reach this one, if it is not --listen
+    /// Tell other nodes to reach this one at this address. It is needed when --listen is 0.0.0.0
     #[arg(long, value_name = "HOST:PORT")]
     advertise: Option<String>,
-    /// The failure zone that this node is in [default: as at the last start, or "default"]
+    /// Put the node in this failure zone [default: as at the last start, or "default"]
     #[arg(long, value_name = "NAME")]
     zone: Option<String>,
-    /// Nodes of the cluster to join; without it, a new data folder founds a cluster
+    /// Join the cluster of these nodes. Without this, a new data folder founds a cluster
     #[arg(long, value_name = "HOST:PORT,...", value_delimiter = ',')]
     join: Vec<String>,
     /// Let the first node in --join found the cluster, once all the others there answer that they have none
     #[arg(long, requires = "join")]
     bootstrap: bool,
-    /// How long a silent node keeps its tasks
     #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
+    #[arg(help = format!(
+        "Let a silent node keep its tasks this long, from 1s to 10m [default: {}]",
+        humantime::format_duration(Timing::default().lease)
+    ))]
     lease: Option<Duration>,
     #[command(flatten)]
     resources: Resources,
@@ -72,6 +76,7 @@ pub async fn run(args: NodeArgs) -> Result<ExitCode> {
         bootstrap,
         security,
         timing,
+        raises_priority: true,
     };
     let (member, runner) = tokio::select! {
         started = super::start(config, &resources, None, false) => started?,

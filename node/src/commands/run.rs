@@ -28,21 +28,25 @@ const DIVERGENCES_SHOWN: usize = 20;
 pub struct RunArgs {
     #[arg(
         value_name = "FILE|URL",
-        help = format!("A pipeline file, or {} to print that database's changes", url_usages(&REGISTRY))
+        help = format!("Run this pipeline file, or print the changes of {}", url_usages(&REGISTRY))
     )]
     pipeline: PathBuf,
-    /// Where to keep state [default: for a sink in a local folder, a folder in that; for a sink that holds
-    /// its own checkpoints, and for stdout, which then starts afresh, a temporary one]
+    /// Keep state in this folder. Kinesis needs one, and stdout starts afresh without it [default: one in a local
+    /// warehouse, or else a temporary one]
     #[arg(long, value_name = "DIR")]
     data_dir: Option<PathBuf>,
-    /// Exit once the copies and repairs are done and all that the source held at the start is checkpointed;
-    /// exits with 4 if a table is diverged
+    /// Exit once the copies and repairs are done and all that the source held at the start is checkpointed. Exit with 4
+    /// if a table is diverged
     #[arg(long)]
     until_caught_up: bool,
     /// Copy every table again and follow the log from now on, whatever the checkpoints say
     #[arg(long)]
     copy_again: bool,
-    /// Where to serve /metrics and the admin API [default: a free loopback port]
+    /// Pass the row, record or transaction that ended the last run, whose error gives both values; its table becomes
+    /// diverged
+    #[arg(long, num_args = 2, value_names = ["SHARD", "ID"])]
+    skip: Vec<String>,
+    /// Serve /metrics and the admin API here [default: a free loopback port]
     #[arg(
         long,
         value_name = "HOST:PORT",
@@ -86,11 +90,16 @@ pub async fn run(args: RunArgs) -> Result<ExitCode> {
         bootstrap: false,
         security: args.security.try_into()?,
         timing: Timing::default(),
+        // A cluster of one cannot lose its lease.
+        raises_priority: false,
     };
     let (member, runner) = super::start(config, &args.resources, Some(definition.clone()), temporary.is_some()).await?;
     member.apply_only(&definition).await?;
     if args.copy_again {
         member.copy_again(&pipeline.name).await?;
+    }
+    for [shard, id] in args.skip.as_chunks().0 {
+        member.skip(TaskKey::new(&pipeline.name, shard), id.clone()).await?;
     }
 
     let resuming = if pipeline.source.entry.finds_own_shards {
@@ -225,11 +234,15 @@ fn explain_failure(key: &TaskKey, status: &TaskStatus, resuming: &str) -> anyhow
         .error
         .as_ref()
         .is_some_and(|error| error.kind.recovery() == Recovery::StopUntilCopied);
-    let here = if needs_copy {
+    let mut here = if needs_copy {
         format!(" Since this process ends, {resuming}.")
     } else {
         String::new()
     };
+    if let Some(blocker) = status.error.as_ref().and_then(|error| error.blocker.as_ref()) {
+        let [shard, id] = [&key.shard, &blocker.id].map(|word| tailrace_change::shell_word(word));
+        here += &format!(" In place of `tailrace skip`, run it again with --skip {shard} {id}");
+    }
     anyhow!("task {key}: {problem}\nfix: {fix}{here}")
 }
 

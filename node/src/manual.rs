@@ -1,6 +1,6 @@
 //! This module holds the examples of the README and `docs/` to the product.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use clap::Parser;
 use tailrace_runtime::{Pipeline, json_schema};
@@ -9,15 +9,22 @@ use toml::{Table, Value, toml};
 
 use crate::wiring::REGISTRY;
 
+fn pages_under(folder: &Path) -> Vec<PathBuf> {
+    let mut pages = Vec::new();
+    for path in folder.read_dir().unwrap().map(|entry| entry.unwrap().path()) {
+        if path.is_dir() {
+            pages.extend(pages_under(&path));
+        } else if path.extension().is_some_and(|extension| extension == "md") {
+            pages.push(path);
+        }
+    }
+    pages
+}
+
 /// This function returns the code blocks of one language, each with the name of its page.
 fn blocks(language: &str) -> Vec<(String, String)> {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
-    let pages = root
-        .join("docs")
-        .read_dir()
-        .unwrap()
-        .map(|entry| entry.unwrap().path())
-        .filter(|path| path.is_file());
+    let pages = pages_under(&root.join("docs")).into_iter();
     let mut blocks = Vec::new();
     for page in pages.chain([root.join("README.md")]) {
         let (name, text) = (
@@ -87,7 +94,7 @@ fn meets_schema(pipeline: &Table) -> Result<(), String> {
 pub fn parse(line: &str) {
     let words = line
         .split_whitespace()
-        .take_while(|word| ![">", "#", "|", "&"].contains(word));
+        .take_while(|word| ![">", "2>", "#", "|", "&"].contains(word));
     let parsed = crate::Cli::try_parse_from(
         ["tailrace"]
             .into_iter()

@@ -11,9 +11,9 @@ use crate::wiring::REGISTRY;
 
 #[derive(clap::Args)]
 pub struct CheckArgs {
-    #[arg(value_name = "FILE", help = format!("A pipeline file, or {}", url_usages(&REGISTRY)))]
+    #[arg(value_name = "FILE", help = format!("Check this pipeline file, or {}", url_usages(&REGISTRY)))]
     pipeline: PathBuf,
-    /// Print the findings as a JSON array
+    /// Print JSON, for scripts
     #[arg(long)]
     json: bool,
 }
@@ -22,7 +22,7 @@ pub async fn run(args: CheckArgs) -> Result<ExitCode> {
     let findings = match super::load(&args.pipeline) {
         Ok((pipeline, _)) => check(&pipeline, Scope::Whole).await,
         Err(error) => {
-            let fix = "Correct it; docs/pipeline-file.md lists the keys.";
+            let fix = "Correct it; docs/reference/settings.md lists the keys.";
             vec![Finding::fail(
                 "file",
                 Error::new(ErrorKind::Config, format!("{error:#}"), fix),

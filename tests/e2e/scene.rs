@@ -119,3 +119,12 @@ pub fn streaming(load: &mut Load, pipeline: &Pipeline, kafka: &Kafka, shards: &[
     load.mark();
     (tailrace, audit)
 }
+
+/// `verify` compares a table only once its copy or repair is over.
+#[track_caller]
+pub fn wait_until_verified(mut verify: impl FnMut() -> Outcome) {
+    wait::eventually("`verify` passes", || {
+        let outcome = verify();
+        outcome.status.success().then_some(()).ok_or(outcome.to_string())
+    });
+}

@@ -6,6 +6,7 @@ use testbed::{Tailrace, wait};
 
 use super::format_3::files;
 use super::{Fleet, Scene};
+use crate::scene::wait_until_verified;
 
 const CONSTANTS: [&str; 24] = [
     "TINYINT DEFAULT -7",
@@ -66,15 +67,6 @@ fn table() -> String {
     )
 }
 
-/// `verify` compares a table only once its repair is over.
-#[track_caller]
-fn wait_until_verified(tailrace: &mut Tailrace, scene: &Scene) {
-    wait::eventually("`verify` passes", || {
-        let outcome = tailrace.admin(&["verify", scene.pipeline.name()]);
-        outcome.status.success().then_some(()).ok_or(outcome.to_string())
-    });
-}
-
 #[test]
 fn constant_defaults_send_no_row_and_rewrite_no_file() {
     for mode in ["upsert", "append"] {
@@ -84,7 +76,7 @@ fn constant_defaults_send_no_row_and_rewrite_no_file() {
         let before = table.java().files();
         scene.session.run(&add("c", &CONSTANTS));
         scene.mirrors_in_format_3();
-        wait_until_verified(&mut tailrace, &scene);
+        wait_until_verified(|| tailrace.admin(&["verify", scene.pipeline.name()]));
         assert_eq!(table.java().files(), before, "{}", table.schema());
     }
 }
@@ -104,7 +96,7 @@ fn defaults_outlast_nulls_changes_of_their_column_and_compaction() {
     ] {
         scene.session.run(sql);
         scene.mirrors_in_format_3();
-        wait_until_verified(&mut tailrace, &scene);
+        wait_until_verified(|| tailrace.admin(&["verify", scene.pipeline.name()]));
     }
     scene.session.run("DELETE FROM t WHERE id BETWEEN 2 AND 12");
     wait::until("the first file is compacted", || {
@@ -124,7 +116,7 @@ fn defaults_that_the_server_rounds_pads_or_computes_end_equal_too() {
         scene.mirrors("t");
     }
     scene.mirrors_in_format_3();
-    wait_until_verified(&mut tailrace, &scene);
+    wait_until_verified(|| tailrace.admin(&["verify", scene.pipeline.name()]));
 }
 
 #[test]

@@ -6,6 +6,7 @@ use testbed::mysql::numbers;
 use testbed::{Load, MySql, Pipeline, Tailrace, wait};
 
 use super::{Scene, fold_query};
+use crate::scene::wait_until_verified;
 
 const COMPACT_ALL: Work = Work::Compact {
     every: 1,
@@ -221,7 +222,7 @@ fn verify_finds_what_an_equality_delete_removed_and_a_copy_mends_it() {
         if mode == "upsert" {
             scene.mirrors_without(&[]);
         }
-        wait::until("`verify` passes", || tailrace.admin(&["verify", name]).status.success());
+        wait_until_verified(|| tailrace.admin(&["verify", name]));
     }
 }
 

@@ -2,9 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use testbed::{Cluster, wait};
+use testbed::Cluster;
 
 use super::Fleet;
+use crate::scene::wait_until_verified;
 
 const TABLES: usize = 16;
 
@@ -79,8 +80,5 @@ fn a_frozen_node_s_tables_go_on_and_it_spoils_nothing_when_it_wakes() {
         session.run(&for_each_table("DELETE FROM {t} WHERE id = 1"));
     }
     mirrors_all(&fleet);
-    wait::eventually("`verify` passes", || {
-        let outcome = cluster.admin(&["verify", fleet.pipeline.name()]);
-        outcome.status.success().then_some(()).ok_or(outcome.to_string())
-    });
+    wait_until_verified(|| cluster.admin(&["verify", fleet.pipeline.name()]));
 }

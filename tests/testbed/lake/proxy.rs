@@ -1,4 +1,4 @@
-//! This module has a proxy that gives false answers for a catalog or a store; see `proxy.py`.
+//! This module has a proxy that gives false answers for a catalog or a store; see `catalogs/proxy.py`.
 
 use serde_json::{Value, json};
 
@@ -75,7 +75,10 @@ impl LyingProxy {
         let server_port = server
             .strip_prefix("http://127.0.0.1:")
             .expect("the server is on loopback");
-        command.arg(script("proxy.py")).arg(port.to_string()).arg(server_port);
+        command
+            .arg(script("catalogs/proxy.py"))
+            .arg(port.to_string())
+            .arg(server_port);
         let process = listening("the lying proxy", command, port);
         Self {
             _process: process,

@@ -84,9 +84,7 @@ impl PlanQueue {
     }
 
     pub fn holds(&self, name: &TableName) -> bool {
-        self.targets()
-            .iter()
-            .any(|(of, uuid)| *of == name && self.held.contains(uuid))
+        self.by_table().get(name).is_some_and(|table| table.is_held)
     }
 }
 

@@ -16,7 +16,8 @@ from urllib.parse import parse_qs, quote, urlencode, urlsplit
 from botocore.auth import S3SigV4Auth
 from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
-from relay import KMS_KEY, SECRET, Refusal, Relay, is_within, note, require, serve
+from forwarding import serve
+from relay import KMS_KEY, SECRET, Refusal, Relay, is_within, note, require
 
 PORT, SERVER_PORT, MOTO_PORT = map(int, sys.argv[1:4])
 SERVICE, WAREHOUSE, STORE_URL, AZURE_KEY = sys.argv[4:]

@@ -1,17 +1,15 @@
 """What the stand-ins for catalogs and stores share: each checks a request, and passes it to a server on loopback."""
 
-import http.client
 import json
 import os
 import sys
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
 from botocore.auth import S3SigV4Auth, SigV4Auth
 from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
+from forwarding import Forwarder
 
-HOP_BY_HOP = {"connection", "content-length", "transfer-encoding", "expect", "accept-encoding"}
 NODE_KEY, SECRET = os.environ["AWS_ACCESS_KEY_ID"], os.environ["AWS_SECRET_ACCESS_KEY"]
 KMS_KEY = "arn:aws:kms:us-east-1:123456789012:key/lake"
 
@@ -35,7 +33,7 @@ def is_within(location, folder):
     return unquote(location).startswith(f"{folder}/")
 
 
-class Relay(BaseHTTPRequestHandler):
+class Relay(Forwarder):
     def handle_request(self):
         self.body = self.rfile.read(int(self.headers.get("content-length", 0)))
         try:
@@ -44,21 +42,9 @@ class Relay(BaseHTTPRequestHandler):
             note(f"refused {self.command} {self.path}: {refusal.message}")
             error = {"message": refusal.message, "type": refusal.kind, "code": refusal.status}
             status, headers, body = refusal.status, {}, json.dumps({"error": error}).encode()
-        is_head = self.command == "HEAD"
-        self.send_response_only(status)
-        for name in headers.keys() - HOP_BY_HOP:
-            self.send_header(name, headers[name])
-        self.send_header("content-length", headers.get("content-length", 0) if is_head else len(body))
-        self.end_headers()
-        self.wfile.write(b"" if is_head else body)
+        self.reply(status, headers, body)
 
     do_GET = do_HEAD = do_POST = do_PUT = do_DELETE = handle_request
-
-    def forward(self, port, method, path, headers, body):
-        connection = http.client.HTTPConnection("127.0.0.1", port)
-        connection.request(method, path, body, headers)
-        response = connection.getresponse()
-        return response.status, {name.lower(): value for name, value in response.getheaders()}, response.read()
 
     def signer_of(self, service):
         """AWS's own library checks the signature. This returns the id of its key."""
@@ -74,14 +60,3 @@ class Relay(BaseHTTPRequestHandler):
         expected = auth.signature(auth.string_to_sign(request, auth.canonical_request(request)), request)
         require(parts.get("Signature") == expected, 403, "the signature does not match")
         return key
-
-    def log_message(self, *_):
-        pass
-
-
-class Server(ThreadingHTTPServer):
-    request_queue_size = 128
-
-
-def serve(port, handler):
-    Server(("127.0.0.1", port), handler).serve_forever()

@@ -14,7 +14,8 @@ from urllib.parse import parse_qs, unquote, urlsplit
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import padding, rsa
-from relay import HOP_BY_HOP, KMS_KEY, NODE_KEY, Relay, is_within, note, require, serve
+from forwarding import HOP_BY_HOP, serve
+from relay import KMS_KEY, NODE_KEY, Relay, is_within, note, require
 
 PORT, MOTO_PORT = map(int, sys.argv[1:])
 ACCOUNT_KEY = rsa.generate_private_key(65537, 2048)

@@ -30,12 +30,20 @@ fn is_expired_by_us(warehouse: &Warehouse, table: &LoadedTable) -> bool {
         && [MOST_AGE, FEWEST_KEPT].iter().all(is_legible)
 }
 
+fn number(table: &LoadedTable, property: &str) -> Option<i64> {
+    table.property(property)?.parse().ok()
+}
+
+/// This function returns for how many milliseconds the table's owner, or else the pipeline, wants snapshots kept.
+fn named_age(table: &LoadedTable, config: &IcebergConfig) -> Option<i64> {
+    number(table, MOST_AGE).or(config.upkeep.keep_snapshots.map(|keep| keep.as_millis() as i64))
+}
+
 /// This function returns the snapshots that are old, and that no branch or tag keeps.
 fn expired(table: &LoadedTable, config: &IcebergConfig) -> Vec<SnapshotRef> {
     let metadata = &table.metadata;
-    let setting = |key| table.property(key).and_then(|text| text.parse::<i64>().ok());
-    let age = setting(MOST_AGE).or(config.upkeep.keep_snapshots.map(|keep| keep.as_millis() as i64));
-    let fewest = setting(FEWEST_KEPT).unwrap_or(1);
+    let age = named_age(table, config);
+    let fewest = number(table, FEWEST_KEPT).unwrap_or(1);
     let now = tailrace_change::now_micros() / 1000;
     let is_young = |snapshot: &SnapshotRef, age: Option<i64>| {
         let commits = metadata.last_sequence_number() - snapshot.sequence_number();
@@ -105,7 +113,7 @@ pub async fn expire(warehouse: &Warehouse, table: &LoadedTable) -> Result<Vec<Sn
         .await?;
     // A query may still be reading a snapshot that went only for its number. Its files go later, as orphans.
     let upkeep = &warehouse.config.upkeep;
-    if upkeep.remove_orphans && upkeep.keep_snapshots.is_none() && table.property(MOST_AGE).is_none() {
+    if upkeep.remove_orphans && named_age(table, &warehouse.config).is_none() {
         let oldest = tailrace_change::now_micros() / 1000 - upkeep.snapshot_age().as_millis() as i64;
         gone.retain(|snapshot| snapshot.timestamp_ms() < oldest);
     }

@@ -152,7 +152,10 @@ impl TableCommitter {
 
     pub async fn apply(&mut self, lists: &[&WorkList], work: &[&TableWork], shards: &Arc<Shards>) -> Result<()> {
         self.offered_to = None;
-        self.is_delegated &= lists.is_empty() && work.is_empty();
+        if !lists.is_empty() || !work.is_empty() {
+            // Whoever does the work looks after the table.
+            self.is_delegated = false;
+        }
         let agreed = self.shared.watch.take_agreement(&self.name);
         let is_agreed = |since: Option<Instant>| since.is_some() && agreed > since;
         let mut outcome = self

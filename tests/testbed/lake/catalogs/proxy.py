@@ -16,14 +16,13 @@ A PUT to /_proxy/requests returns the latest requests, and one to /_proxy/count 
 """
 
 import collections
-import http.client
 import json
 import sys
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from forwarding import HOP_BY_HOP, Forwarder, serve
 
 PORT, SERVER_PORT = map(int, sys.argv[1:])
-HOP_BY_HOP = {"connection", "content-length", "transfer-encoding", "expect", "accept-encoding"}
 LOCK = threading.Lock()
 STATE = {"lie": None, "count": 0}
 REQUESTS = collections.deque(maxlen=2000)
@@ -38,7 +37,7 @@ def take_lie(request):
         return lie
 
 
-class Proxy(BaseHTTPRequestHandler):
+class Proxy(Forwarder):
     def handle_request(self):
         body = self.rfile.read(int(self.headers.get("content-length", 0)))
         if self.path.startswith("/_proxy/"):
@@ -48,17 +47,17 @@ class Proxy(BaseHTTPRequestHandler):
         REQUESTS.append({"method": self.command, "path": self.path, "headers": headers, "body": text})
         lie = take_lie(f"{self.command} {self.path} {headers.get('x-amz-target', '')} {text}")
         if lie is None:
-            return self.reply(*self.forward(self.command, body))
+            return self.reply(*self.ask_server(self.command, body))
         if lie.get("hangs_up"):
             return None
         if lie.get("as_get"):
-            return self.reply(*self.forward("GET", b""))
+            return self.reply(*self.ask_server("GET", b""))
         if "adds" in lie:
-            status, headers, answer = self.forward(self.command, body)
+            status, headers, answer = self.ask_server(self.command, body)
             answer = json.dumps(json.loads(answer) | lie["adds"]).encode() if status == 200 else answer
             return self.reply(status, headers, answer)
         if lie.get("forwards"):
-            self.forward(self.command, body)
+            self.ask_server(self.command, body)
         headers = {name: value.replace("{path}", self.path) for name, value in lie.get("headers", {}).items()}
         return self.reply(lie["status"], headers, lie.get("body", "").encode())
 
@@ -70,28 +69,9 @@ class Proxy(BaseHTTPRequestHandler):
                 STATE.update(lie=json.loads(body), count=0)
             return list(REQUESTS) if self.path == "/_proxy/requests" else STATE["count"]
 
-    def forward(self, method, body):
-        connection = http.client.HTTPConnection("127.0.0.1", SERVER_PORT)
+    def ask_server(self, method, body):
         headers = {name: value for name, value in self.headers.items() if name.lower() not in HOP_BY_HOP}
-        connection.request(method, self.path, body, headers)
-        response = connection.getresponse()
-        return response.status, {name.lower(): value for name, value in response.getheaders()}, response.read()
-
-    def reply(self, status, headers, body):
-        is_head = self.command == "HEAD"
-        self.send_response_only(status)
-        for name in headers.keys() - HOP_BY_HOP:
-            self.send_header(name, headers[name])
-        self.send_header("content-length", headers.get("content-length", 0) if is_head else len(body))
-        self.end_headers()
-        self.wfile.write(b"" if is_head else body)
-
-    def log_message(self, *_):
-        pass
+        return self.forward(SERVER_PORT, method, self.path, headers, body)
 
 
-class Server(ThreadingHTTPServer):
-    request_queue_size = 128
-
-
-Server(("127.0.0.1", PORT), Proxy).serve_forever()
+serve(PORT, Proxy)

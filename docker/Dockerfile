@@ -4,7 +4,7 @@
 FROM rust:1.95-bookworm AS build
 WORKDIR /src
 COPY . .
-RUN cargo build --locked --release -p tailrace && strip target/release/tailrace
+RUN cargo build --locked --release -p tailrace && install --strip target/release/tailrace /tailrace
 
 FROM debian:bookworm-slim
 RUN apt-get update \
@@ -13,7 +13,8 @@ RUN apt-get update \
     && groupadd --gid 10001 tailrace \
     && useradd --uid 10001 --gid 10001 --no-log-init --home-dir /var/lib/tailrace --shell /usr/sbin/nologin tailrace \
     && install -d -o 10001 -g 10001 /var/lib/tailrace
-COPY --from=build /src/target/release/tailrace /usr/local/bin/tailrace
+COPY --from=build /tailrace /usr/local/bin/tailrace
+COPY LICENSE /usr/share/doc/tailrace/
 # A number, so that Kubernetes can tell that it is not root.
 USER 10001:10001
 WORKDIR /var/lib/tailrace

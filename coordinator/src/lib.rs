@@ -38,8 +38,8 @@ pub use local_user::{channel_to_trusted_user, is_loopback};
 pub use member::{DEFAULT_ADDRESS, Member, MemberConfig};
 pub use model::{
     AssignedPipeline, Assignment, Assignments, CheckpointRecord, CopyProgress, MAX_DEFINITION_BYTES, NodeId,
-    ParsedPipeline, PartialCopy, PipelineParser, Reset, SessionId, Shard, Shards, SinkHistory, TaskKey, TaskReport,
-    TaskState, node_name,
+    ParsedPipeline, PartialCopy, PipelineParser, Purged, Reset, SessionId, Shard, Shards, SinkHistory, TaskKey,
+    TaskReport, TaskState, node_name,
 };
 pub use raft::LogWritten;
 pub use security::{ClientTls, Security, TlsFiles, Token, endpoint};

@@ -9,8 +9,10 @@ use std::{
 use async_trait::async_trait;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 pub use tailrace_cluster_model::{Shard, Shards};
-use tailrace_proto::{Finding, Notices, VerifyRequest, VerifyResponse};
+use tailrace_proto::{Finding, Notices, PurgeItem, PurgeRequest, PurgeScope, VerifyRequest, VerifyResponse};
 use tokio::sync::mpsc;
+
+use crate::{HandoverStep, Succession};
 
 pub const MAX_DEFINITION_BYTES: usize = 4 << 20;
 
@@ -81,6 +83,8 @@ pub struct ParsedPipeline {
     pub fences: bool,
     /// The source's server keeps something for each task, which [`PipelineParser::retire`] must free.
     pub keeps_server_state: bool,
+    /// Tasks on the same hosts are cheaper on one node if their pipelines have the same opaque text here.
+    pub affinity: Option<String>,
     pub warnings: Vec<String>,
 }
 
@@ -117,6 +121,17 @@ pub trait PipelineParser: Send + Sync + 'static {
     ) -> Result<Vec<String>, String> {
         Ok(Vec::new())
     }
+    /// This method fails if the shard's table cannot be copied by that condition. It returns false if the shard captures no
+    /// such table. `former_names` are the pipeline's [`CheckpointRecord::former_names`].
+    async fn check_partial_copy(
+        &self,
+        _definition: &str,
+        _shard: (&str, &Shard),
+        _former_names: &BTreeSet<String>,
+        _copy: &PartialCopy,
+    ) -> Result<bool, String> {
+        Ok(true)
+    }
     /// This method frees what the source keeps for a shard whose task has been removed for good. The leader calls it
     /// only if the pipeline [keeps such state](ParsedPipeline::keeps_server_state), and again until it succeeds. It may
     /// repeat a call that has succeeded, and drops one that outlasts [`crate::Timing::retire_timeout`].
@@ -125,8 +140,19 @@ pub trait PipelineParser: Send + Sync + 'static {
     }
     /// This method updates the metrics of what the source keeps for a shard whose task is not running.
     async fn meter_server_state(&self, _definition: &str, _shard: (&str, &Shard)) {}
-    /// This method compares these shards with the sink, saying on `progress` what it is doing. `all_shards` names every
-    /// shard of the pipeline, chosen or not.
+    /// This method removes from the sink what a purge is for. `present` has the definition and the shards of a retired
+    /// shard's pipeline. An error is a refusal.
+    async fn purge(
+        &self,
+        _request: PurgeRequest,
+        _scope: PurgeScope,
+        _present: Option<(String, Shards)>,
+        _progress: mpsc::Sender<String>,
+    ) -> Result<Purged, String> {
+        Ok(Purged::default())
+    }
+    /// This method compares these shards with the sink, saying on `progress` what it is doing. `all_shards` names the
+    /// key space of every shard of the pipeline, chosen or not.
     async fn verify(
         &self,
         definition: &str,
@@ -135,6 +161,16 @@ pub trait PipelineParser: Send + Sync + 'static {
         request: VerifyRequest,
         progress: mpsc::Sender<VerifyResponse>,
     ) -> Result<VerifyResponse, String>;
+}
+
+/// A purge has done this in the sink.
+#[derive(Default)]
+pub struct Purged {
+    pub items: Vec<PurgeItem>,
+    /// Another purge may remove more.
+    pub is_unfinished: bool,
+    /// Another cluster or `run` writes these shards now.
+    pub taken_over: BTreeSet<String>,
 }
 
 /// A session is one unbroken lease of one node. Its id is short, made of `[a-z0-9-]`, and unique across clusters.
@@ -210,8 +246,23 @@ pub struct Assignment {
     /// Each table maps to the id of the latest request to accept its difference. A request goes once that is done.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub accepts: BTreeMap<String, String>,
+    /// The task is to pass the blockers with these ids. A request goes once it is recorded as used, or with a reset.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub skips: BTreeSet<String>,
+    /// Each request is listed by its id, and goes once it is recorded as used.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub partial_copies: BTreeMap<String, PartialCopy>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub past: SinkHistory,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub succession: Succession,
+}
+
+/// An operator asks with this for the rows of a table that meet a condition.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PartialCopy {
+    pub table: String,
+    pub condition: String,
 }
 
 /// The history says where a task has written, which tells a lost checkpoint from a first start.
@@ -252,9 +303,15 @@ pub struct CheckpointRecord {
     /// `reset` and `copies` hold the ids of the requests that the task has used up.
     pub reset: Option<String>,
     pub copies: BTreeMap<String, String>,
+    /// The skips and the partial copies with these ids are used up too.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub requests: BTreeSet<String>,
     /// Hidden columns and their tables once had these names. The shards that are yet to come need them.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub former_names: BTreeSet<String>,
+    /// A record that gives a checkpoint away says nothing else.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub handover: Option<HandoverStep>,
 }
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
@@ -289,6 +346,7 @@ pub struct TaskReport {
     pub copy: Option<CopyProgress>,
     pub bottleneck: Option<tailrace_proto::Bottleneck>,
     pub moment: Option<tailrace_proto::Moment>,
+    pub blockers: Vec<tailrace_proto::Blocker>,
     /// The notices list every table that is not streaming, in the order of `TABLE_STATES`. They are `None` until the
     /// checkpoint has been read.
     pub notices: Option<Arc<Notices>>,

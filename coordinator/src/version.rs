@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 
 /// A cluster starts with this format, and a node that names no format reads it.
 pub(crate) const FIRST_FORMAT: u32 = 1;
-/// This release reads every format up to this one. docs/upgrading.md says how to raise it.
+/// This release reads every format up to this one. docs/internals/stored-formats.md says how to raise it.
 pub(crate) const FORMAT: u32 = 2;
 /// This format brought the commands `Accept` and `RecordNotices`.
 pub(crate) const TABLE_STATES_FORMAT: u32 = 2;
@@ -19,8 +19,14 @@ pub(crate) const PROGRESS_FORMAT: u32 = 2;
 pub(crate) const TOMBSTONES_FORMAT: u32 = 2;
 /// This format brought the command `StopPipeline`.
 pub(crate) const STOPS_FORMAT: u32 = 2;
+/// This format brought the commands `Skip` and `CopyWhere`.
+pub(crate) const INCIDENTS_FORMAT: u32 = 2;
 /// This format brought moves for load.
 pub(crate) const LOAD_FORMAT: u32 = 2;
+/// This format brought shards that replace others.
+pub(crate) const SUCCESSION_FORMAT: u32 = 2;
+/// This format brought the record of deleted pipelines, and the commands of a purge.
+pub(crate) const PURGES_FORMAT: u32 = 2;
 
 /// A version says which release a node runs.
 #[derive(Clone, Debug)]

@@ -6,7 +6,8 @@ use tailrace_proto as proto;
 use tonic::{Code, Status};
 
 use crate::{
-    Assignment, CopyProgress, Reset, Shard, Shards, SinkHistory, TaskKey, TaskReport, TaskState,
+    Assignment, CopyProgress, PartialCopy, Reset, Shard, Shards, SinkHistory, Succession, TaskKey, TaskReport,
+    TaskState,
     state::{ClusterState, CommandError},
 };
 
@@ -29,14 +30,18 @@ pub(crate) fn key_and_epoch(task: impl Into<Option<proto::OwnedTask>>) -> (TaskK
 pub(crate) fn encode_assignment(key: &TaskKey, assignment: &Assignment) -> proto::Assignment {
     let Assignment {
         epoch,
-        shard: Shard { hosts, zone },
+        shard: Shard { hosts, zone, .. },
+        succession,
         stop,
         restarts,
         reset,
         copies,
         accepts,
         past,
+        skips,
+        partial_copies,
     } = assignment.clone();
+    let encode_copy = |(id, PartialCopy { table, condition })| (id, proto::PartialCopy { table, condition });
     let reset = reset.map(
         |Reset {
              id,
@@ -59,6 +64,7 @@ pub(crate) fn encode_assignment(key: &TaskKey, assignment: &Assignment) -> proto
     });
     proto::Assignment {
         task: Some(owned_task(key, epoch)),
+        succession: (succession != Succession::default()).then(|| serde_json::json!(succession).to_string()),
         hosts,
         zone,
         stop,
@@ -67,12 +73,15 @@ pub(crate) fn encode_assignment(key: &TaskKey, assignment: &Assignment) -> proto
         copies,
         accepts,
         past,
+        skips: skips.into_iter().collect(),
+        partial_copies: partial_copies.into_iter().map(encode_copy).collect(),
     }
 }
 
 pub(crate) fn decode_assignment(message: proto::Assignment) -> (TaskKey, Assignment) {
     let proto::Assignment {
         task,
+        succession,
         hosts,
         zone,
         stop,
@@ -81,8 +90,14 @@ pub(crate) fn decode_assignment(message: proto::Assignment) -> (TaskKey, Assignm
         copies,
         accepts,
         past,
+        skips,
+        partial_copies,
     } = message;
+    let decode_copy = |(id, proto::PartialCopy { table, condition })| (id, PartialCopy { table, condition });
     let (key, epoch) = key_and_epoch(task);
+    // A task that cannot tell which rows are its own must not run.
+    let succession = succession.map_or(Ok(Succession::default()), |json| serde_json::from_str(&json));
+    let stop = stop || succession.is_err();
     let reset = reset.map(
         |proto::Reset {
              id,
@@ -112,13 +127,16 @@ pub(crate) fn decode_assignment(message: proto::Assignment) -> (TaskKey, Assignm
         key,
         Assignment {
             epoch,
-            shard: Shard { hosts, zone },
+            shard: Shard::on(hosts, zone),
+            succession: succession.unwrap_or_default(),
             stop,
             restarts,
             reset,
             copies,
             accepts,
             past,
+            skips: skips.into_iter().collect(),
+            partial_copies: partial_copies.into_iter().map(decode_copy).collect(),
         },
     )
 }
@@ -131,7 +149,15 @@ pub(crate) fn encode_pipeline(state: &ClusterState, name: &str) -> Result<proto:
         .spec
         .definition
         .clone();
-    let encode = |(name, Shard { hosts, zone })| (name, proto::ShardHosts { hosts, zone });
+    let encode = |(shard, listed): (String, Shard)| {
+        let hosts = proto::ShardHosts {
+            hosts: listed.hosts,
+            zone: listed.zone,
+            key_space: Some(state.key_space_of(name, &shard)),
+            filter: listed.filter,
+        };
+        (shard, hosts)
+    };
     Ok(proto::GetPipelineResponse {
         definition,
         shards: state.shards_of(name).into_iter().map(encode).collect(),
@@ -139,7 +165,14 @@ pub(crate) fn encode_pipeline(state: &ClusterState, name: &str) -> Result<proto:
 }
 
 pub(crate) fn decode_pipeline(message: proto::GetPipelineResponse) -> (String, Shards) {
-    let decode = |(name, proto::ShardHosts { hosts, zone })| (name, Shard { hosts, zone });
+    let decode = |(name, shard): (String, proto::ShardHosts)| {
+        let shard = Shard {
+            key_space: shard.key_space,
+            filter: shard.filter,
+            ..Shard::on(shard.hosts, shard.zone)
+        };
+        (name, shard)
+    };
     (message.definition, message.shards.into_iter().map(decode).collect())
 }
 
@@ -166,6 +199,7 @@ pub(crate) fn encode_report(key: &TaskKey, epoch: u64, report: &TaskReport, with
         restarts: report.restarts,
         bottleneck: report.bottleneck.clone(),
         moment: report.moment.clone(),
+        blockers: report.blockers.clone(),
         notices: None,
         position: if with_position { report.position.clone() } else { None },
         copy: report.copy.map(

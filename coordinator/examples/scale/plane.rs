@@ -174,7 +174,7 @@ impl PipelineParser for FakeParser {
             let hosts = ["a", "b"]
                 .map(|host| format!("shard-{n:04}-{host}.db.example:3306"))
                 .into();
-            (format!("shard-{n:04}"), Shard { hosts, zone: None })
+            (format!("shard-{n:04}"), Shard::on(hosts, None))
         };
         Ok(ParsedPipeline {
             name: name.to_owned(),
@@ -183,6 +183,7 @@ impl PipelineParser for FakeParser {
             shown: definition.to_owned(),
             fences: true,
             keeps_server_state: false,
+            affinity: None,
             warnings: Vec::new(),
         })
     }

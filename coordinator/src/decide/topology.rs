@@ -1,6 +1,6 @@
 //! This module decides what to do with a reading of a pipeline's topology. Adding a shard is harmless and is done at
 //! once. Removing one stops its changes, so it waits until the list has stayed the same: a list caught half-written
-//! will not.
+//! will not. A split or a merge waits likewise.
 
 use std::time::Duration;
 
@@ -10,6 +10,17 @@ use crate::{Shard, Shards};
 pub struct ShardEdit {
     pub put: Vec<(String, Shard)>,
     pub remove: Vec<String>,
+}
+
+impl ShardEdit {
+    /// This method leaves out whatever takes rows from a shard or gives it others.
+    pub fn keep_harmless(&mut self, current: &Shards) {
+        self.remove.clear();
+        self.put.retain(|(name, shard)| match current.get(name) {
+            Some(present) => shard.has_rows_of(present),
+            None => shard.is_plain(),
+        });
+    }
 }
 
 /// A tracker remembers the readings of one pipeline's topology.
@@ -45,6 +56,8 @@ impl TopologyTracker {
                 .filter(|name| !listed.contains_key(*name))
                 .cloned()
                 .collect();
+        } else if !current.is_empty() {
+            edit.keep_harmless(current);
         }
         self.last = Some((listed, since));
         Ok(edit)

@@ -1,18 +1,22 @@
 //! This module works out what a pipeline file would change, and applies it.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use similar::TextDiff;
 use tailrace_proto::{ApplyRequest, ApplyResponse};
 use tokio::time::timeout;
 use tonic::Status;
 
-use super::LeaderState;
+use super::{LeaderState, audit};
 use crate::{
     MAX_DEFINITION_BYTES, ParsedPipeline, Shards, TaskKey,
     decide::topology::usable,
     state::{Command, CommandError, Spec},
-    version::{STOPS_FORMAT, TOMBSTONES_FORMAT},
+    version::{STOPS_FORMAT, SUCCESSION_FORMAT, TOMBSTONES_FORMAT},
 };
 
 /// The topology is read only to show what will follow, so an answer is not worth a long wait.
@@ -68,18 +72,31 @@ impl LeaderState {
                 old_shards.clone()
             }),
         };
+        match self.check_successions(&name, &new_shards).await {
+            Err(refusal) if inline.is_some() => return Err(Status::failed_precondition(refusal)),
+            checked => response.warnings.extend(checked.err()),
+        }
         compare_shards(&old_shards, &new_shards, &mut response);
+        let mut settings = Vec::new();
         if let Some(old) = old {
             if old.spec.fingerprint != spec.fingerprint && !old.paused {
                 response.tasks_restarted = (old_shards.len() - response.shards_removed.len()) as u64;
             }
             let new = spec.clone();
-            response.diff = self.ask_parser(move |_| Ok(diff(&old.spec.shown, &new.shown))).await?;
+            let compared = self.ask_parser(move |_| {
+                let settings = audit::changed_settings(&old.spec.definition, &new.definition);
+                Ok((diff(&old.spec.shown, &new.shown), settings))
+            });
+            (response.diff, settings) = compared.await?;
         } else {
             response.diff = spec.shown.lines().map(|line| format!("+{line}\n")).collect();
         }
 
         if !request.dry_run {
+            audit::amend(|entry| {
+                entry.pipeline = Some(name.clone());
+                entry.details = audit::describe_apply(&response, &settings);
+            });
             let command = match stops {
                 true => Command::StopPipeline {
                     pipeline: name,
@@ -109,6 +126,9 @@ impl LeaderState {
         }
         // No other node can hold the format back, so the caller tries again.
         self.require_format(&name, &spec).await.map_err(Status::unavailable)?;
+        if shards.iter().flatten().any(|(_, shard)| !shard.is_plain()) && !self.has_format(SUCCESSION_FORMAT).await {
+            return Err(Status::unavailable("the newest stored format is not yet in use"));
+        }
         let old = pipelines.get(&name);
         if let Some(old) = old.filter(|old| !old.deleting) {
             self.check_edit(spec.clone(), old.spec.clone()).await?;
@@ -169,6 +189,13 @@ impl LeaderState {
         ))
     }
 
+    pub(super) async fn check_successions(&self, pipeline: &str, shards: &Shards) -> Result<(), String> {
+        if shards.values().any(|shard| !shard.is_plain()) {
+            self.has_format(SUCCESSION_FORMAT).await;
+        }
+        self.context.replica.read().check_successions(pipeline, shards)
+    }
+
     pub(super) async fn require_stops(&self) -> Result<(), Status> {
         let why = format!("a stop needs stored format {STOPS_FORMAT}; upgrade the node that `tailrace status` names");
         self.has_format(STOPS_FORMAT)
@@ -201,8 +228,10 @@ impl LeaderState {
         let by_host: HashMap<_, _> = added
             .flat_map(|(name, shard)| shard.hosts.iter().map(move |host| (host, name)))
             .collect();
+        let replaced: HashSet<_> = shards.values().flat_map(|shard| &shard.replaces).collect();
         let removed = state
             .tasks_of(pipeline)
+            .filter(|(key, _)| !replaced.contains(&key.shard))
             .filter(|(key, task)| !task.retired && !shards.contains_key(&key.shard));
         for (key, task) in removed.filter(|(_, task)| task.assignment.past.sink.is_some()) {
             if let Some((host, new)) = task
@@ -215,7 +244,8 @@ impl LeaderState {
                 let old = &key.shard;
                 return Err(Status::failed_precondition(format!(
                     "shard {new} has the host {host} of shard {old}, whose checkpoint and rows would be left behind; \
-                     keep the name {old}, or if {new} is another shard, add it in an edit of its own"
+                     keep the name {old}, or say that {new} `replaces` it, or if {new} is another shard, add it in an edit \
+                     of its own"
                 )));
             }
         }
@@ -236,6 +266,7 @@ impl LeaderState {
                 shown,
                 fences,
                 keeps_server_state,
+                affinity,
                 warnings,
             } = parser.parse(&definition)?;
             if name.contains('/') {
@@ -248,6 +279,7 @@ impl LeaderState {
                 fences,
                 follows_topology: shards.is_none(),
                 keeps_server_state,
+                affinity,
                 warnings,
             };
             Ok((name, Arc::new(spec), shards))

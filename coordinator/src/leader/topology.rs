@@ -53,31 +53,46 @@ impl LeaderState {
         loop {
             let reading = self.read_topology(spec.clone(), READ_TIMEOUT).await;
             let current = self.context.replica.read().shards_of(&pipeline);
-            match tracker.observe(&current, reading, timing.topology_debounce, self.now()) {
-                Err(warning) => {
+            let (mut edit, mut warning) = match tracker.observe(&current, reading, timing.topology_debounce, self.now())
+            {
+                Ok(edit) => (edit, None),
+                Err(warning) => (ShardEdit::default(), Some(warning)),
+            };
+            if edit != ShardEdit::default() {
+                let listed = self
+                    .context
+                    .replica
+                    .read()
+                    .shards_after(&pipeline, &edit.put, &edit.remove);
+                if let Err(refusal) = self.check_successions(&pipeline, &listed).await {
+                    warning = Some(format!("no shard is split, merged or removed, since {refusal}"));
+                    edit.keep_harmless(&current);
+                }
+            }
+            match warning {
+                None => drop(self.topology_warnings.lock().remove(&version)),
+                Some(warning) => {
                     if self.topology_warnings.lock().insert(version, warning.clone()).as_ref() != Some(&warning) {
                         warn!(pipeline, "{warning}");
                     }
                 }
-                Ok(ShardEdit { put, remove }) => {
-                    self.topology_warnings.lock().remove(&version);
-                    if !put.is_empty() || !remove.is_empty() {
-                        info!(
-                            pipeline,
-                            added_or_changed = put.len(),
-                            removed = remove.len(),
-                            "the shards changed"
-                        );
-                        let edit = Command::EditShards {
-                            pipeline: pipeline.clone(),
-                            version,
-                            put,
-                            remove,
-                        };
-                        // The next reading makes up for a failure.
-                        let _ = self.propose(edit).await;
-                    }
-                }
+            }
+            if edit != ShardEdit::default() {
+                let ShardEdit { put, remove } = edit;
+                info!(
+                    pipeline,
+                    added_or_changed = put.len(),
+                    removed = remove.len(),
+                    "the shards changed"
+                );
+                let edit = Command::EditShards {
+                    pipeline: pipeline.clone(),
+                    version,
+                    put,
+                    remove,
+                };
+                // The next reading makes up for a failure.
+                let _ = self.propose(edit).await;
             }
             sleep(timing.topology_poll).await;
         }

@@ -225,6 +225,19 @@ impl Coordinator for LeaderWatcher {
         Ok(Response::new(found.into_inner()?))
     }
 
+    async fn begin_purge(&self, request: Request<BeginPurgeRequest>) -> Answer<PurgeScope> {
+        let request = request.into_inner();
+        let (node, leader_state) = self.admit_as_leader(request.caller.clone()).await?;
+        leader_state.begin_purge(node, request).await.map(Response::new)
+    }
+
+    async fn end_purge(&self, request: Request<EndPurgeRequest>) -> Answer<Recorded> {
+        let request = request.into_inner();
+        let (_, leader_state) = self.admit_as_leader(request.caller.clone()).await?;
+        leader_state.end_purge(request).await?;
+        Ok(Response::new(Recorded {}))
+    }
+
     async fn record_progress(&self, request: Request<RecordProgressRequest>) -> Answer<Recorded> {
         let RecordProgressRequest { caller, tasks } = request.into_inner();
         if self.context.replica.read().format() < PROGRESS_FORMAT {
@@ -238,6 +251,8 @@ impl Coordinator for LeaderWatcher {
                           reset,
                           copies,
                           former_names,
+                          handover,
+                          requests,
                       }| {
             let (key, epoch) = wire::key_and_epoch(task);
             (
@@ -248,6 +263,8 @@ impl Coordinator for LeaderWatcher {
                     reset,
                     copies,
                     former_names: former_names.into_iter().collect(),
+                    handover: handover.and_then(|json| serde_json::from_str(&json).ok()),
+                    requests: requests.into_iter().collect(),
                 },
             )
         };

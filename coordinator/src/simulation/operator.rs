@@ -74,6 +74,7 @@ fn shards(count: usize) -> Shards {
     let shard = |n| Shard {
         hosts: vec![format!("db{n}")],
         zone: (n % 4 == 3).then(|| "a".to_owned()),
+        ..Shard::default()
     };
     (0..count).map(|n| (format!("s{n}"), shard(n))).collect()
 }
@@ -89,6 +90,7 @@ impl PipelineParser for FakeParser {
             shown: definition.to_owned(),
             fences: true,
             keeps_server_state: false,
+            affinity: None,
             warnings: Vec::new(),
         })
     }

@@ -8,6 +8,7 @@
 //!   owner gets an epoch greater than any before it.
 //! - The step that ends a session also lists it as unfenced for every pipeline that it could have written to.
 
+mod audit;
 mod command;
 mod fences;
 mod nodes;
@@ -15,6 +16,8 @@ mod notices;
 mod pipelines;
 mod plans;
 mod progress;
+mod purges;
+mod succession;
 mod tasks;
 #[cfg(test)]
 pub(crate) mod tests;
@@ -29,6 +32,7 @@ use std::{
 pub use command::{Command, CommandError, Outcome, Release};
 pub(crate) use nodes::RECOVERY_EPOCH_GAP;
 pub use plans::{Advance, Plans};
+pub use purges::PurgeEnd;
 use serde::{Deserialize, Serialize};
 use tailrace_proto::Notices;
 
@@ -46,6 +50,10 @@ pub struct ClusterState {
     former_tasks: BTreeMap<TaskKey, SinkHistory>,
     #[serde(default, skip_serializing_if = "tombstones::Tombstones::is_unused")]
     tombstones: tombstones::Tombstones,
+    #[serde(default, skip_serializing_if = "audit::AuditList::is_unused")]
+    audit: audit::AuditList,
+    #[serde(default, skip_serializing_if = "purges::Purges::is_unused")]
+    purges: purges::Purges,
     fences: fences::Fences,
     /// All tasks share one counter, so that no epoch recurs when a pipeline is deleted and made again.
     last_epoch: u64,
@@ -118,6 +126,9 @@ pub struct Spec {
     /// The pipeline's removed tasks leave tombstones. This field needs format 2.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub keeps_server_state: bool,
+    /// [`crate::ParsedPipeline::affinity`] explains this field. A release that ignores it only places tasks less well.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub affinity: Option<String>,
     pub warnings: Vec<String>,
 }
 
@@ -147,6 +158,8 @@ pub struct Pipeline {
     /// [`crate::CheckpointRecord::former_names`] explains these names.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub former_names: BTreeSet<String>,
+    #[serde(default, skip_serializing_if = "succession::PastShards::is_empty")]
+    past_shards: succession::PastShards,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -12,11 +12,15 @@ impl ClusterState {
     pub fn shards_of(&self, pipeline: &str) -> Shards {
         let current = self.tasks_of(pipeline).filter(|(_, task)| !task.retired);
         current
+            .filter(|(_, task)| !task.assignment.succession.leaves)
             .map(|(key, task)| (key.shard.clone(), task.assignment.shard.clone()))
             .collect()
     }
 
     pub(super) fn put_pipeline(&mut self, name: &str, spec: Arc<Spec>, shards: Option<Shards>) -> Outcome {
+        if let Some(shards) = &shards {
+            self.check_successions(name, shards).map_err(CommandError::Conflict)?;
+        }
         let version = self.last_epoch + 1;
         if self.pipelines.contains_key(name) {
             let pipeline = self.pipeline_mut(name)?;
@@ -28,6 +32,7 @@ impl ClusterState {
                 self.drop_unrecorded_resets(name, is_paused);
             }
         } else {
+            self.require_no_purge(name)?;
             let pipeline = Pipeline {
                 spec,
                 version,
@@ -40,6 +45,7 @@ impl ClusterState {
                 plans: Plans::default(),
                 committer: String::new(),
                 former_names: BTreeSet::new(),
+                past_shards: Default::default(),
             };
             self.pipelines.insert(name.to_owned(), pipeline);
             self.fences.pipeline_created(name);
@@ -77,6 +83,9 @@ impl ClusterState {
                 "pipeline {name} changed while its shards were being read"
             )));
         }
+        let listed = self.shards_after(name, &put, &remove);
+        self.check_successions(name, &listed).map_err(CommandError::Conflict)?;
+        let plan = self.plan_successions(name, &listed);
         for (shard_name, shard) in put {
             let key = TaskKey::new(name, shard_name);
             self.add_task(&key);
@@ -87,13 +96,31 @@ impl ClusterState {
                 }
             });
         }
-        for shard in remove {
+        for shard in remove.into_iter().filter(|shard| !plan.contains_key(shard)) {
             self.retire(&TaskKey::new(name, shard));
         }
-        self.pipeline_mut(name)?.shard_count = self.tasks_of(name).filter(|(_, task)| !task.retired).count();
+        self.follow_plan(name, plan);
+        self.count_shards(name);
+        Ok(true)
+    }
+
+    /// This method returns the shards that the pipeline lists after such an edit.
+    pub fn shards_after(&self, pipeline: &str, put: &[(String, Shard)], remove: &[String]) -> Shards {
+        let mut shards = self.shards_of(pipeline);
+        shards.extend(put.iter().cloned());
+        for shard in remove {
+            shards.remove(shard);
+        }
+        shards
+    }
+
+    pub(super) fn count_shards(&mut self, name: &str) {
+        let count = self.tasks_of(name).filter(|(_, task)| !task.retired).count();
+        if let Some(pipeline) = self.pipelines.get_mut(name) {
+            pipeline.shard_count = count;
+        }
         self.choose_committer(name);
         self.notify_all_nodes();
-        Ok(true)
     }
 
     pub(super) fn set_paused(&mut self, name: &str, paused: bool) -> Outcome {
@@ -138,7 +165,9 @@ impl ClusterState {
 
     pub(super) fn finish_deleting(&mut self, name: &str) {
         if self.pipelines.get(name).is_some_and(|pipeline| pipeline.deleting) && self.tasks_of(name).next().is_none() {
-            self.pipelines.remove(name);
+            if let Some(pipeline) = self.pipelines.remove(name) {
+                self.remember_deleted(name, pipeline);
+            }
             self.forget_checkpoints(name);
             self.drop_unused_definitions(name);
             self.fences.pipeline_deleted(name);
@@ -157,7 +186,7 @@ impl ClusterState {
         }
     }
 
-    fn retire(&mut self, key: &TaskKey) {
+    pub(super) fn retire(&mut self, key: &TaskKey) {
         self.edit_task(key, |task| task.retired = true);
         self.ask_to_stop(key);
         if self.tasks.get(key).is_some_and(|task| task.owner.is_none()) {

@@ -5,13 +5,13 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use super::{ClusterState, Task};
-use crate::{Assignment, CheckpointRecord, Reset, SinkHistory, TaskKey, version::PROGRESS_FORMAT};
+use crate::{Assignment, CheckpointRecord, HandoverStep, Reset, SinkHistory, TaskKey, version::PROGRESS_FORMAT};
 
 const MAX_EARLIER_SINKS: usize = 16;
 const MAX_FORMER_TASKS: usize = 200_000;
 
 impl SinkHistory {
-    fn leave_sink(&mut self) {
+    pub(super) fn leave_sink(&mut self) {
         self.earlier_sinks.extend(self.sink.take());
         if self.earlier_sinks.len() > MAX_EARLIER_SINKS {
             self.earlier_sinks.remove(0);
@@ -23,11 +23,17 @@ impl Assignment {
     fn follow(
         &mut self,
         CheckpointRecord {
-            sink, reset, copies, ..
+            sink,
+            reset,
+            copies,
+            requests,
+            ..
         }: CheckpointRecord,
     ) {
         self.reset.take_if(|pending| Some(&pending.id) == reset.as_ref());
         self.copies.retain(|table, id| copies.get(table) != Some(id));
+        self.skips.retain(|id| !requests.contains(id));
+        self.partial_copies.retain(|id, _| !requests.contains(id));
         self.past.leave_sink();
         self.past.earlier_sinks.retain(|earlier| *earlier != sink);
         self.past.sink = Some(sink);
@@ -53,6 +59,7 @@ impl ClusterState {
             }
             // The gap that a reset leaves is not the difference that was accepted.
             assignment.accepts.clear();
+            assignment.skips.clear();
             assignment.reset = Some(reset.clone());
         })
     }
@@ -62,9 +69,14 @@ impl ClusterState {
         for (key, epoch, mut record) in tasks {
             // A name is as true from a former owner, and only ever hides more.
             changed |= self.add_former_names(&key.pipeline, std::mem::take(&mut record.former_names));
-            if self.owner_at(&key, epoch).is_some() {
+            if self.owner_at(&key, epoch).is_none() {
+                continue;
+            }
+            let step = record.handover.take();
+            if !matches!(step, Some(HandoverStep::Gave { .. })) {
                 changed |= self.edit_task(&key, |task| Arc::make_mut(&mut task.assignment).follow(record));
             }
+            changed |= step.is_some_and(|step| self.record_handover(&key, step));
         }
         changed
     }
@@ -101,6 +113,7 @@ impl ClusterState {
             let past = self.former_tasks.remove(key).unwrap_or_default();
             let assignment = Arc::new(Assignment {
                 past,
+                succession: self.recall_succession(key),
                 ..Assignment::default()
             });
             let version_to_retire = self.cancel_tombstone(key);
@@ -118,6 +131,7 @@ impl ClusterState {
     pub(super) fn remove_task(&mut self, key: &TaskKey) {
         let Some(task) = self.tasks.remove(key) else { return };
         self.add_tombstone(key, &task);
+        self.remember_succession(key, &task.assignment.succession);
         let past = task.assignment.past.clone();
         if past == SinkHistory::default() {
             return;

@@ -51,15 +51,19 @@ impl Worker {
             reset,
             copies,
             former_names,
+            requests,
+            handover,
         } = record;
         let owned = Some(wire::owned_task(task, epoch));
         let former_names = former_names.into_iter().collect();
         let entry = tailrace_proto::Checkpointed {
             task: owned,
+            handover: handover.map(|step| serde_json::json!(step).to_string()),
             sink,
             reset,
             copies,
             former_names,
+            requests: requests.into_iter().collect(),
         };
         let (recorded, mut answer) = oneshot::channel();
         queue.waiting.lock().push_back((entry, recorded));

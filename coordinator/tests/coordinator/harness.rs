@@ -52,7 +52,7 @@ pub fn shards(count: usize) -> Shards {
                 Shard {
                     hosts: vec![format!("db{n}")],
                     zone: None,
-..Shard::default()
+                    ..Shard::default()
                 },
             )
         })

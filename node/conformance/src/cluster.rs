@@ -55,10 +55,7 @@ impl Cluster {
     pub fn assign(self: &Arc<Self>, shard: &str) -> Arc<Session> {
         let mut state = self.state.lock();
         state.last_epoch += 1;
-        let token = FencingToken {
-            shard: shard.to_owned(),
-            epoch: state.last_epoch,
-        };
+        let token = FencingToken::new(shard, state.last_epoch);
         if let Some(former) = state.owner.replace(token.clone()) {
             state.unfenced.push(writer_name(&former));
         }

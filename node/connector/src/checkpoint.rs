@@ -129,6 +129,22 @@ impl Checkpointer {
         })
     }
 
+    /// This method returns a checkpoint at the position, for a shard that goes on from this one and from the others.
+    pub fn joined_with(mut self, others: &[Self], position: &str) -> String {
+        let states = others.iter().chain([&self]).flat_map(|it| it.tables.iter().cloned());
+        self.tables = states.collect();
+        for other in others {
+            self.metadata.numbering.join(other.metadata.numbering);
+            let memory = &mut self.memory;
+            memory.former_columns.extend(&other.memory.former_columns);
+            memory
+                .dropped_databases
+                .extend(other.memory.dropped_databases.iter().cloned());
+        }
+        self.rendered = None;
+        self.at(position)
+    }
+
     /// Numbers count only for a restored reset, since another cluster numbers its own from the start.
     pub fn has_used(&self, reset: &Reset) -> bool {
         let is_overtaken = reset.is_restored && reset.number <= self.reset_number;

@@ -30,6 +30,15 @@ pub struct CheckpointMetadata {
     pub numbering: Numbering,
     #[serde(skip_serializing_if = "StreamMarks::is_empty")]
     pub stream: StreamMarks,
+    /// The rows are stored under this name, and not the shard's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub key_space: Option<String>,
+    /// The task has kept to this `where` of its shard.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub filter: BTreeMap<String, String>,
+    /// Other shards have gone on from here, so this one must not.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_replaced: bool,
 }
 
 /// A stream forgets its records in time. These marks say from which record on it must be whole to give a table's rows.
@@ -107,6 +116,12 @@ impl Numbering {
     pub fn jump_from(&mut self, rank: u64) {
         self.rise_above(rank);
         self.jumped_at = now_micros().max(self.jumped_at.saturating_add(1));
+    }
+
+    /// This method keeps the ranks above those that another shard has given.
+    pub(crate) fn join(&mut self, other: Self) {
+        self.base = self.base.max(other.base);
+        self.jumped_at = self.jumped_at.max(other.jumped_at);
     }
 
     pub fn apply_to(self, batch: &mut Batch) {

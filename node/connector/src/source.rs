@@ -1,6 +1,6 @@
 //! Every source meets this contract. A position is JSON of the source's own making, which only that source reads.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::path::Path;
 use std::sync::Arc;
@@ -9,7 +9,7 @@ use async_trait::async_trait;
 use serde_json::Value;
 use tailrace_change::{Result, TableColumns, TableDefinition, TableName, TableSchema};
 
-use crate::{BatchSender, Finding};
+use crate::{BatchSender, Finding, SuccessionSource};
 
 /// The mode says where a task with no checkpoint begins.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -52,6 +52,11 @@ pub trait Source: Send + Sync {
         None
     }
 
+    /// Only a source with one can have shards that replace others.
+    fn succession(&self) -> Option<&dyn SuccessionSource> {
+        None
+    }
+
     /// This method says whether the settings may select this table, or any table of a whole database.
     fn selects(&self, _table: &TableName) -> bool {
         true
@@ -74,6 +79,11 @@ pub trait Source: Send + Sync {
     /// This method returns the ids of the [requests to copy](crate::TaskSettings::copies) that a position has taken.
     fn copies_taken(&self, _position: &str) -> BTreeMap<String, String> {
         BTreeMap::new()
+    }
+
+    /// This method returns the ids of the [partial copies](crate::TaskSettings::partial_copies) that a position has taken.
+    fn partial_copies_taken(&self, _position: &str) -> BTreeSet<String> {
+        BTreeSet::new()
     }
 
     /// This method returns the [rank](tailrace_change::SourceInfo::rank) that a position has reached.

@@ -48,7 +48,12 @@ impl Condition {
 
     /// The evaluator holds the row's values.
     pub fn holds(&self, evaluator: &Evaluator, row: Row) -> Result<bool, String> {
-        Ok(self.logic.answer(evaluator, row)? == Some(true))
+        Ok(self.answer(evaluator, &|column| row.get(column) == Value::Null)? == Some(true))
+    }
+
+    /// The answer is `None` if a NULL leaves it open.
+    pub fn answer(&self, evaluator: &Evaluator, is_null: &dyn Fn(usize) -> bool) -> Result<Option<bool>, String> {
+        self.logic.answer(evaluator, is_null)
     }
 }
 
@@ -79,13 +84,13 @@ impl Logic {
         })
     }
 
-    fn answer(&self, evaluator: &Evaluator, row: Row) -> Result<Option<bool>, String> {
+    fn answer(&self, evaluator: &Evaluator, is_null: &dyn Fn(usize) -> bool) -> Result<Option<bool>, String> {
         match self {
-            Self::Not(inner) => Ok(inner.answer(evaluator, row)?.map(|answer| !answer)),
+            Self::Not(inner) => Ok(inner.answer(evaluator, is_null)?.map(|answer| !answer)),
             Self::Junction(decisive, parts) => {
                 let mut outcome = Some(!decisive);
                 for part in parts {
-                    match part.answer(evaluator, row)? {
+                    match part.answer(evaluator, is_null)? {
                         Some(answer) if answer == *decisive => return Ok(Some(answer)),
                         answer => outcome = answer.and(outcome),
                     }
@@ -96,7 +101,7 @@ impl Logic {
                 tree,
                 columns,
                 names_null,
-            } => match columns.iter().any(|column| row.get(*column) == Value::Null) {
+            } => match columns.iter().any(|column| is_null(*column)) {
                 false => evaluator.test(tree).map(Some),
                 true if *names_null => Ok(evaluator.test(tree).ok()),
                 true => Ok(None),

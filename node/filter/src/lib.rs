@@ -7,6 +7,8 @@ mod changes;
 mod condition;
 mod config;
 mod expression;
+mod selection;
+mod shard;
 mod sql;
 #[cfg(test)]
 mod tests;
@@ -15,4 +17,6 @@ mod values;
 pub use changes::RowFilter;
 pub use config::{FilterRule, RowFilters};
 pub use expression::{Evaluator, Expression};
+pub use selection::Selection;
+pub use shard::{OwnedRows, ShardChanges, ShardFilter};
 pub use sql::Dialect;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bytes::{Buf, BufMut};
 use tailrace_change::{Cause, Divergence, Error, Result, ScanEnd, TableName, TableSchema};
-use tailrace_connector::{Locator, Reservation, ScanExtent, ShardTable, SinkReader};
+use tailrace_connector::{Locator, Reservation, ScanExtent, SinkReader};
 use tailrace_spill::disk_failed;
 use tailrace_spill::sorter::{OrderedFile, OrderedWriter, Sorted, Sorter};
 use tailrace_supervision::{Backoff, catching};
@@ -213,10 +213,9 @@ impl Job {
         }
         let is_stream = shared_reads.reader.is_stream();
         let may_copy = is_stream && self.case_for(&key).second_copy(!key.is_empty(), "").outcome == Outcome::Equal;
-        let joining = shared_reads.join(ShardTable {
-            shard: self.setup.shard.clone(),
-            table: table.clone(),
-        });
+        let own_part = self.setup.part(&table)?;
+        let owned = own_part.owned.clone();
+        let joining = shared_reads.join(own_part);
         let Participant { part, ready, mut index } = match deadline.wait_for(may_copy, joining).await? {
             Ok(participant) => participant,
             Err(why) => return self.copy_again(&key, &why).await,
@@ -252,6 +251,7 @@ impl Job {
         let digests = self.digest_source(&table).await?;
         let sink_index = built(&mut index).await?;
         drop(index);
+        owned.map_or(Ok(()), |owned| owned.require_no_doubts())?;
         let is_counted = projection.key.is_empty() && self.case.requirements.replicates;
         doubts.begin(&table, part.number);
         let differences = self.compare(digests.rows, &sink_index, &part, is_counted.then_some(&mut *doubts))?;

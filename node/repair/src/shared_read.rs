@@ -83,7 +83,11 @@ impl SharedReads {
     }
 
     pub(crate) async fn join(self: &Arc<Self>, part: ShardTable) -> Result<Participant> {
-        let name = self.reader.place(&part.table.name);
+        let mut name = self.reader.place(&part.table.name);
+        // A view has one part for each key space, and the other shards of this one may be here too.
+        if part.owned.is_some() || part.key_space != part.shard {
+            name += &format!(" for shard {}", part.shard);
+        }
         let (reply, participant) = oneshot::channel();
         let was_served = {
             let mut places = self.places.lock();

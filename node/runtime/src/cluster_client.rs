@@ -152,7 +152,7 @@ impl CommitQueue for ClusterClient {
 
     async fn submit(&self, advances: Vec<CheckpointAdvance>, plan: Option<String>) -> Result<u64> {
         let encode = |CheckpointAdvance {
-                          token: FencingToken { shard, epoch },
+                          token: FencingToken { shard, epoch, .. },
                           from,
                           to,
                       }| tailrace_proto::Advance { shard, epoch, from, to };

@@ -1,10 +1,14 @@
-//! This module finds a shard's hosts and zone in JSON that another system laid out.
+//! This module finds a shard's hosts and its other settings in JSON that another system laid out.
 
 use anyhow::{Context, Result, bail};
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tailrace_cluster_model::Shard;
 
-use crate::{ZooKeeperConfig, inline::checked};
+use crate::{
+    ZooKeeperConfig,
+    inline::{Conditions, checked},
+};
 
 pub(crate) fn shard(config: &ZooKeeperConfig, name: &str, json: &Value) -> Result<(String, Shard)> {
     let mut hosts = Vec::new();
@@ -35,7 +39,19 @@ pub(crate) fn shard(config: &ZooKeeperConfig, name: &str, json: &Value) -> Resul
             config.zone_field
         ),
     };
-    checked(name, Shard { hosts, zone })
+    let filter: Option<Conditions> = setting(json, &config.where_field, name, "where_field")?;
+    let shard = Shard {
+        replaces: setting(json, &config.replaces_field, name, "replaces_field")?.unwrap_or_default(),
+        filter: filter.map(Into::into).unwrap_or_default(),
+        key_space: setting(json, &config.key_space_field, name, "key_space_field")?,
+        ..Shard::on(hosts, zone)
+    };
+    checked(name, shard)
+}
+
+fn setting<T: DeserializeOwned>(json: &Value, path: &str, shard: &str, key: &str) -> Result<Option<T>> {
+    let read = field(json, path).map(T::deserialize).transpose();
+    read.with_context(|| format!("the field {path:?} of shard {shard} cannot be read; check `{key}`"))
 }
 
 fn field<'a>(json: &'a Value, path: &str) -> Option<&'a Value> {
@@ -98,6 +114,7 @@ mod tests {
             (json!({"servers": ["a"]}), "host_fields"),
             (json!({"hosts": [{"ip": "a"}]}), "host_key"),
             (json!({"hosts": "a", "zone": 1}), "zone_field"),
+            (json!({"hosts": "a", "replaces": 1}), "replaces_field"),
         ] {
             assert!(format!("{:#}", shard(&config(""), "s1", &json).unwrap_err()).contains(setting));
         }

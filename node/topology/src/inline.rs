@@ -11,7 +11,7 @@ use serde::{
         value::{MapAccessDeserializer, SeqAccessDeserializer},
     },
 };
-use tailrace_cluster_model::{Shard, Shards};
+use tailrace_cluster_model::{RowConditions, Shard, Shards};
 
 /// `[source.shards]`, or the content of a topology file.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, JsonSchema)]
@@ -54,9 +54,41 @@ enum Entry {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct Table {
+    /// These are the shard's primary and replicas, each as `host` or `host:port`.
     hosts: Vec<String>,
+    /// The shard's task should run in this zone.
     #[serde(skip_serializing_if = "Option::is_none")]
     zone: Option<String>,
+    /// The shard goes on where these shards stop, with no new copy, as after a split or a merge.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    replaces: Vec<String>,
+    /// The shard owns only the rows that meet this condition, and leaves out the changes of all others. Give one
+    /// condition for all tables, or a table with a condition for each pattern; the longest pattern that matches counts.
+    #[serde(rename = "where", skip_serializing_if = "Option::is_none")]
+    filter: Option<Conditions>,
+    /// The shard's rows are stored under this name. It defaults to the name that the replaced shards use, so only a
+    /// merge of shards that use different names needs it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    key_space: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(
+    untagged,
+    expecting = "`where` must be a condition, or a table with a condition for each pattern of tables"
+)]
+pub(crate) enum Conditions {
+    ForAll(String),
+    ByTable(RowConditions),
+}
+
+impl From<Conditions> for RowConditions {
+    fn from(conditions: Conditions) -> Self {
+        match conditions {
+            Conditions::ForAll(condition) => [("*.*".to_owned(), condition)].into(),
+            Conditions::ByTable(conditions) => conditions,
+        }
+    }
 }
 
 // This is written by hand, since an untagged enum would say only that nothing matched.
@@ -88,18 +120,34 @@ impl InlineShards {
     /// Hosts are kept as written; one without a port is on the source's default.
     pub fn resolve(&self) -> Result<Shards> {
         let resolve = |(name, entry): (&String, &Entry)| match entry.clone() {
-            Entry::Hosts(hosts) => checked(name, Shard { hosts, zone: None }),
-            Entry::Table(Table { hosts, zone }) => checked(name, Shard { hosts, zone }),
+            Entry::Hosts(hosts) => checked(name, Shard::on(hosts, None)),
+            Entry::Table(table) => {
+                let shard = Shard {
+                    replaces: table.replaces,
+                    filter: table.filter.map(Into::into).unwrap_or_default(),
+                    key_space: table.key_space,
+                    ..Shard::on(table.hosts, table.zone)
+                };
+                checked(name, shard)
+            }
         };
         self.0.iter().map(resolve).collect()
     }
 }
 
 pub(crate) fn checked(name: &str, shard: Shard) -> Result<(String, Shard)> {
-    ensure!(
-        (1..=100).contains(&name.len()) && name.bytes().all(is_name_byte),
-        "the shard name {name:?} must be from 1 to 100 letters, digits, `-`, `_` and `.`"
-    );
+    for name in shard
+        .replaces
+        .iter()
+        .chain(&shard.key_space)
+        .map(String::as_str)
+        .chain([name])
+    {
+        ensure!(
+            (1..=100).contains(&name.len()) && name.bytes().all(is_name_byte),
+            "the shard name {name:?} must be from 1 to 100 letters, digits, `-`, `_` and `.`"
+        );
+    }
     ensure!(!shard.hosts.is_empty(), "shard {name} has no hosts; list at least one");
     for (index, host) in shard.hosts.iter().enumerate() {
         // The host is not quoted, since a URL put here by mistake may hold a password.
@@ -144,13 +192,7 @@ mod tests {
     fn both_forms_are_read() {
         let shards = resolve("s1 = ['a:3307', '[::1]:3306', '[::1]']\ns2 = { hosts = ['b'], zone = 'z' }").unwrap();
         assert_eq!(shards["s1"].hosts.len(), 3);
-        assert_eq!(
-            shards["s2"],
-            Shard {
-                hosts: vec!["b".into()],
-                zone: Some("z".into())
-            }
-        );
+        assert_eq!(shards["s2"], Shard::on(vec!["b".into()], Some("z".into())));
     }
 
     #[test]
@@ -161,6 +203,8 @@ mod tests {
             ("s1 = []", "s1 has no hosts"),
             ("s1 = ['a', 'b:70000']", "host 2 of shard s1"),
             ("s1 = ['']", "host 1 of shard s1"),
+            ("s1 = { hosts = ['a'], where = 1 }", "`where` must be a condition"),
+            ("s1 = { hosts = ['a'], replaces = ['a/b'] }", "shard name"),
             ("'a/b' = ['a']", "shard name"),
         ] {
             let error = resolve(text).unwrap_err().to_string();

@@ -24,8 +24,13 @@ const FILE_TIMEOUT: Duration = Duration::from_secs(5);
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "type", rename_all = "lowercase", deny_unknown_fields)]
 pub enum TopologyConfig {
-    File { path: PathBuf },
-    ZooKeeper(ZooKeeperConfig),
+    /// A file lists the shards as `[source.shards]` does, in TOML or JSON.
+    File {
+        /// The file is at this path on every node.
+        path: PathBuf,
+    },
+    /// ZooKeeper 3.6 or later lists the shards as JSON.
+    ZooKeeper(Box<ZooKeeperConfig>),
 }
 
 impl TopologyConfig {

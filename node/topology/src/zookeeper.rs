@@ -32,21 +32,38 @@ const IDLE: Duration = Duration::from_secs(60);
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ZooKeeperConfig {
+    /// These servers are asked, given as `"host:port,host:port"` or as a list.
     #[serde(deserialize_with = "servers")]
     #[schemars(extend("type" = ["string", "array"]))]
     servers: String,
+    /// The shards are at this absolute path.
     #[serde(deserialize_with = "absolute_path")]
     path: String,
+    /// Each child of `path` is a shard, or `path` holds one document with a member for each shard.
     #[serde(default)]
     layout: Layout,
+    /// These fields hold a shard's host or list of hosts. Dots reach into nested objects.
     #[serde(default = "default::host_fields")]
     pub(crate) host_fields: Vec<String>,
+    /// A host that is an object has its name under this key.
     #[serde(default = "default::host_key")]
     pub(crate) host_key: String,
+    /// A host that is an object has its port under this key.
     #[serde(default = "default::port_key")]
     pub(crate) port_key: String,
+    /// This field holds the shard's zone.
     #[serde(default = "default::zone_field")]
     pub(crate) zone_field: String,
+    /// This field holds the list of the shards that a shard replaces, after a split or a merge.
+    #[serde(default = "default::replaces_field")]
+    pub(crate) replaces_field: String,
+    /// This field holds the condition that a shard's own rows meet, or an object with one for each pattern of tables.
+    #[serde(default = "default::where_field")]
+    pub(crate) where_field: String,
+    /// This field holds the name under which a shard's rows are stored, if a merge leaves a choice.
+    #[serde(default = "default::key_space_field")]
+    pub(crate) key_space_field: String,
+    /// One read may take this long, up to `"20s"`.
     #[serde(
         default = "default::timeout",
         deserialize_with = "read_timeout",
@@ -74,6 +91,18 @@ mod default {
     pub fn port_key() -> String {
         "port".into()
     }
+    pub fn replaces_field() -> String {
+        "replaces".into()
+    }
+
+    pub fn where_field() -> String {
+        "where".into()
+    }
+
+    pub fn key_space_field() -> String {
+        "key_space".into()
+    }
+
     pub fn zone_field() -> String {
         "zone".into()
     }

@@ -5,6 +5,7 @@ mod commit_queue;
 mod ownership;
 mod parked;
 mod pending_batch;
+mod purge;
 mod reader;
 
 use std::fmt;
@@ -17,6 +18,9 @@ pub use commit_queue::{CheckpointAdvance, CommitQueue, CommitterRole, PendingPla
 pub use ownership::{Ownership, PipelineOwner};
 pub use parked::ParkedTable;
 pub use pending_batch::PendingBatch;
+pub use purge::{
+    DeletedPipeline, PurgeOutcome, PurgeReport, RetiredShard, RowDeleter, ShardRowSearch, tables_with_states,
+};
 pub use reader::{
     DuplicateRule, Effect, Image, Locator, NULL_HASH, Owner, Projection, ShardTable, SinkReader, SinkView, StoredRow,
 };
@@ -24,7 +28,7 @@ use serde::{Deserialize, Serialize};
 use tailrace_change::{Column, Error, ErrorKind, Result, TableName};
 use tokio::sync::watch;
 
-use crate::{Checkpointer, Progress, Source, TaskContext};
+use crate::{Checkpointer, Inherited, KeySpace, Progress, Source, TaskContext};
 
 /// A task presents this token to show that it owns its shard at this epoch. Epochs rise within one cluster, and say
 /// nothing across clusters. A task that restarts on its node keeps its epoch.
@@ -32,6 +36,18 @@ use crate::{Checkpointer, Progress, Source, TaskContext};
 pub struct FencingToken {
     pub shard: String,
     pub epoch: u64,
+    pub key_space: KeySpace,
+}
+
+impl FencingToken {
+    /// The shard of this token has a key space of its own.
+    pub fn new(shard: &str, epoch: u64) -> Self {
+        Self {
+            shard: shard.to_owned(),
+            epoch,
+            key_space: KeySpace::whole(shard),
+        }
+    }
 }
 
 /// An identity names the cluster, or the `run`, that writes a pipeline.
@@ -133,6 +149,12 @@ pub trait SinkWriter: Send {
 
     /// A writer that makes tables like the source's asks the source about them. This method is called first.
     fn attach(&mut self, _source: Arc<dyn Source>, _task: Arc<TaskContext>) {}
+
+    /// The task goes on from these checkpoints, and the writer takes on what it keeps in or beside them. The first is
+    /// of its own key space, and is its own if the shard has kept its name. It is called right after `open`.
+    async fn inherit(&mut self, _predecessors: &[Inherited]) -> Result<()> {
+        Ok(())
+    }
 
     /// This method names the layout of the keys that it writes. When that changes, every table is repaired.
     fn key_layout(&self) -> Option<String> {

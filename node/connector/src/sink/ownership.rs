@@ -114,10 +114,7 @@ mod tests {
     }
 
     fn token(epoch: u64) -> FencingToken {
-        FencingToken {
-            shard: "s".into(),
-            epoch,
-        }
+        FencingToken::new("s", epoch)
     }
 
     #[test]

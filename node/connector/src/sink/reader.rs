@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use tailrace_change::{Batch, Change, Error, ErrorKind, Result, TableDefinition, TableName, TableSchema};
+use tailrace_filter::OwnedRows;
 
 /// This hash stands for NULL, and for a field that a stored row lacks.
 pub const NULL_HASH: u64 = 0;
@@ -15,6 +16,22 @@ pub const NULL_HASH: u64 = 0;
 pub struct ShardTable {
     pub shard: String,
     pub table: Arc<TableSchema>,
+    /// The shard's rows are stored under this name. No two parts of a view have the same key space and table.
+    pub key_space: String,
+    /// With this, a stored row is the part's only if the shard owns it.
+    pub owned: Option<Arc<OwnedRows>>,
+}
+
+impl ShardTable {
+    /// The shard of this part has a key space of its own.
+    pub fn new(shard: &str, table: Arc<TableSchema>) -> Self {
+        Self {
+            shard: shard.to_owned(),
+            table,
+            key_space: shard.to_owned(),
+            owned: None,
+        }
+    }
 }
 
 /// This trait reads what a pipeline has committed, without disturbing its writers.

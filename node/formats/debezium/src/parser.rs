@@ -1,10 +1,11 @@
 //! This module says whose rows a topic's records hold, and what they hold, with no allocation for a record.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use tailrace_change::TableName;
 use tailrace_connector::format::{DecodedRow, Projector, RecordParser, RecordSource, StoredRecord};
-use tailrace_connector::{Effect, NULL_HASH, ShardTable};
+use tailrace_connector::{Effect, NULL_HASH, OwnedRows, ShardTable};
 use tailrace_format_json as json;
 
 use crate::Settings;
@@ -38,7 +39,7 @@ impl TopicParser {
             .flat_map(|it| it.added_names())
             .map(|name| json::quoted(&name))
             .collect();
-        let name = |part: &ShardTable| (part.shard.clone(), part.table.name.clone());
+        let name = |part: &ShardTable| (part.key_space.clone(), part.table.name.clone());
         // Debezium's own flattened records name no table, so they can be placed only in a topic that has just one.
         let unnamed = match parts {
             _ if settings.has_sequences => RecordSource::Unknown,
@@ -63,7 +64,7 @@ impl TopicParser {
             authors,
             fields: parts
                 .iter()
-                .map(|(index, _, projector)| (*index, Fields::of(*projector)))
+                .map(|(index, part, projector)| (*index, Fields::of(part, *projector)))
                 .collect(),
             key_text: KeyText::new(settings),
             hashes: Vec::new(),
@@ -100,8 +101,15 @@ impl RecordParser for TopicParser {
         };
         let mut emit = |effect, row: Option<&[Field]>| {
             self.hashes.clear();
+            let mut author = author;
             if let (Some(fields), Some(stored), Some(row)) = (part, &stored, row) {
-                fields.hash(stored.text, row, &mut self.hashes);
+                if !fields.is_foreign(stored.text, row) {
+                    fields.hash(stored.text, row, &mut self.hashes);
+                } else if record.key.is_some() {
+                    author = &RecordSource::Unknown;
+                } else {
+                    return;
+                }
             }
             visit(DecodedRow {
                 author,
@@ -158,17 +166,29 @@ struct Fields {
     names: Vec<Vec<u8>>,
     indexes: HashMap<Vec<u8>, usize>,
     is_keyless: bool,
+    owned: Option<Arc<OwnedRows>>,
 }
 
 impl Fields {
-    fn of(projector: &dyn Projector) -> Self {
+    fn of(part: &ShardTable, projector: &dyn Projector) -> Self {
         let projection = projector.projection();
         let names: Vec<_> = projection.fields.iter().map(|name| json::quoted(name)).collect();
         Self {
             indexes: names.iter().cloned().zip(0..).collect(),
             names,
             is_keyless: projection.key.is_empty(),
+            owned: part.owned.clone(),
         }
+    }
+
+    /// This method says whether the row belongs to another shard of the part's key space.
+    fn is_foreign(&self, text: &[u8], row: &[Field]) -> bool {
+        let json_of = |name: &str| {
+            let name = json::quoted(name);
+            let field = row.iter().find(|field| text[field.name.clone()] == name)?;
+            Some(&text[field.value.clone()])
+        };
+        self.owned.as_ref().is_some_and(|owned| !owned.owns_json(json_of))
     }
 
     #[inline]

@@ -23,9 +23,9 @@ pub struct DebeziumReadBack(pub Arc<Settings>);
 #[async_trait]
 impl ReadBack for DebeziumReadBack {
     async fn projector(&self, part: &ShardTable) -> Result<Box<dyn Projector>> {
-        let plan = self.0.plan(&part.shard, &part.table)?;
+        let plan = self.0.plan(&part.key_space, &part.table)?;
         let avro_key = match self.0.plain_avro() {
-            Some(registry) => AvroKey::new(registry, &self.0, &part.shard, &plan).await?,
+            Some(registry) => AvroKey::new(registry, &self.0, &part.key_space, &plan).await?,
             None => None,
         };
         Ok(Box::new(TableProjector {

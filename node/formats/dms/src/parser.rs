@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use tailrace_change::TableName;
 use tailrace_connector::format::{DecodedRow, RecordParser, RecordSource, StoredRecord};
-use tailrace_connector::{Effect, NULL_HASH};
+use tailrace_connector::{Effect, NULL_HASH, OwnedRows, ShardTable};
 use tailrace_format_json::{self as json, Scanner};
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -62,6 +62,12 @@ impl<'a> RecordParts<'a> {
 
     fn metadata(&self, name: &str) -> &'a [u8] {
         self.get(Section::Metadata, name.as_bytes()).unwrap_or_default()
+    }
+
+    fn column(&self, name: &str) -> Option<&'a [u8]> {
+        let name = json::quoted(name);
+        self.get(Section::Document, &name)
+            .or_else(|| self.get(Section::Data, &name))
     }
 
     fn has_any(&self, fields: &[FieldName]) -> bool {
@@ -171,7 +177,7 @@ impl<'a> Deletion<'a> {
     }
 }
 
-type Part = (RecordSource, Arc<RowLayout>);
+type Part = (RecordSource, Arc<RowLayout>, Option<Arc<OwnedRows>>);
 
 #[derive(Default)]
 pub struct StreamParser {
@@ -186,10 +192,13 @@ fn names_of(parts: &RecordParts) -> Vec<u8> {
 }
 
 impl StreamParser {
-    pub fn add_part(&mut self, index: usize, shard: &str, name: &TableName, layout: Arc<RowLayout>) {
+    pub fn add_part(&mut self, index: usize, part: &ShardTable, name: &TableName, layout: Arc<RowLayout>) {
         let names = [json::quoted(&name.database), json::quoted(&name.table)].concat();
         let shards = self.parts.entry(names).or_default();
-        shards.insert(json::quoted(shard), (RecordSource::Part(index), layout));
+        shards.insert(
+            json::quoted(&part.key_space),
+            (RecordSource::Part(index), layout, part.owned.clone()),
+        );
     }
 }
 
@@ -219,9 +228,9 @@ impl RecordParser for StreamParser {
         let shard = parts.metadata("\"source-shard\"");
         if shard.is_empty() {
             // DMS itself names no shard, so its record may be of any.
-            return shards.values().for_each(|(author, _)| visit(unclear(author)));
+            return shards.values().for_each(|(author, ..)| visit(unclear(author)));
         }
-        let Some((author, layout)) = shards.get(shard) else {
+        let Some((author, layout, owned)) = shards.get(shard) else {
             return;
         };
         let is_update = operation == b"\"update\"";
@@ -234,6 +243,12 @@ impl RecordParser for StreamParser {
         if is_unclear {
             return visit(unclear(author));
         }
+        // A repair's delete holds only the key, and harms no row of the part that has another.
+        let shows_row = effect == Effect::Put || effect == Effect::Remove && layout.key.is_empty();
+        let is_foreign = shows_row
+            && owned
+                .as_ref()
+                .is_some_and(|it| !it.owns_json(|name| parts.column(name)));
         let [key, old_key] = &mut self.keys;
         layout.write_key(&parts, key);
         layout.hash(&parts, &mut self.hashes);
@@ -253,12 +268,14 @@ impl RecordParser for StreamParser {
                 });
             }
         }
-        visit(row);
+        if !is_foreign {
+            visit(row);
+        }
     }
 
     fn deletion(&mut self, record: StoredRecord) -> Option<Vec<u8>> {
         let parts = RecordParts::read(record.value?)?;
-        let (_, layout) = self
+        let (_, layout, _) = self
             .parts
             .get(&names_of(&parts))?
             .get(parts.metadata("\"source-shard\""))?;

@@ -26,7 +26,7 @@ impl ReadBack for DmsReadBack {
         for (index, part, projector) in parts {
             if let Some(own) = (*projector as &dyn std::any::Any).downcast_ref::<TableProjector>() {
                 let name = self.0.mappings.target_name(&part.table.name);
-                parser.add_part(*index, &part.shard, &name, own.layout.clone());
+                parser.add_part(*index, part, &name, own.layout.clone());
             }
         }
         Box::new(parser)

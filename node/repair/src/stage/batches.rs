@@ -22,6 +22,11 @@ impl Stage {
         self.position = Some(ack.position().into());
         self.rank = batch.origins.last().map_or(self.rank, |origin| origin.rank);
         let count = batch.changes.len();
+        if let Some(own_changes) = &mut self.own_changes
+            && let Some(transaction) = own_changes.apply(&mut batch)?
+        {
+            *self.setup.foreign_write.lock() = Some(transaction);
+        }
         if let Some(filter) = &mut self.filter {
             filter.apply(&mut batch);
         }
@@ -39,8 +44,12 @@ impl Stage {
         }
         let is_scan = matches!(batch.events.first(), Some((_, ControlEvent::Scanned { .. })));
         let truncates = self.triggers.follow(&batch, &mut self.checkpointer);
+        self.skip_changes(&mut batch, is_scan).await?;
         self.leave_out_parked(&mut batch);
-        ack.withhold(count - batch.changes.len());
+        if batch.changes.len() != count {
+            ack.withhold(count - batch.changes.len());
+            ack.count_tables(&batch);
+        }
         if !is_scan && !self.jobs.is_empty() {
             self.reconcile();
             self.track(&batch).await;
@@ -133,8 +142,11 @@ impl Stage {
 }
 
 fn reshapes_tables(event: &ControlEvent) -> bool {
-    use ControlEvent::{CopyStarted, Lineage, SchemaChange, Statement};
-    matches!(event, SchemaChange(_) | Statement(_) | Lineage(_) | CopyStarted(_))
+    use ControlEvent::{CopyStarted, Lineage, SchemaChange, Skipped, Statement};
+    matches!(
+        event,
+        SchemaChange(_) | Statement(_) | Lineage(_) | CopyStarted(_) | Skipped(_)
+    )
 }
 
 async fn use_rows(

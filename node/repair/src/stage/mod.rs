@@ -5,8 +5,9 @@ mod batches;
 mod hiding;
 mod jobs;
 mod resume;
+mod skips;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -15,19 +16,26 @@ use resume::Resumption;
 use tailrace_change::{Batch, ControlEvent, Result, TableName, TableSchema, TableState};
 use tailrace_columns::{ColumnMasker, Policy};
 use tailrace_connector::{
-    Ack, Checkpointer, Format, PendingBatch, Reservation, Resumed, Scans, SinkWriter, Source, TaskContext, TaskSettings,
+    Ack, Checkpointer, Format, PendingBatch, Reservation, Resumed, Scans, ShardTable, SinkWriter, Source, TaskContext,
+    TaskSettings,
 };
-use tailrace_filter::RowFilter;
+use tailrace_filter::{RowFilter, ShardChanges, ShardFilter};
 use tokio::sync::{mpsc, watch};
 
 use crate::job::Request;
 use crate::policy::RepairMode;
 use crate::shared_read::SharedReads;
+use crate::tap::{Sender, Tap};
 use crate::triggers::Triggers;
 
 /// A task's repairs need these, which outlast its restarts.
 pub struct StageSetup {
     pub shard: String,
+    pub key_space: String,
+    /// A shard that owns all of its rows has none.
+    pub shard_filter: Option<Arc<ShardFilter>>,
+    /// This transaction was the last to insert or update a row that another shard owns.
+    pub foreign_write: parking_lot::Mutex<Option<String>>,
     pub mode: RepairMode,
     pub columns: Arc<Policy>,
     pub source: Arc<dyn Source>,
@@ -36,6 +44,7 @@ pub struct StageSetup {
     pub format: Option<Arc<dyn Format>>,
     /// A sink that cannot be read back has none.
     pub shared_reads: Option<Arc<SharedReads>>,
+    pub tap: Arc<Tap>,
 }
 
 impl StageSetup {
@@ -44,7 +53,7 @@ impl StageSetup {
     }
 
     /// This method returns the captured tables, or none for a source that cannot list them.
-    async fn tables(&self) -> Result<Vec<Arc<TableSchema>>> {
+    pub async fn tables(&self) -> Result<Vec<Arc<TableSchema>>> {
         let Some(source) = self.source.table_source() else {
             return Ok(Vec::new());
         };
@@ -52,6 +61,20 @@ impl StageSetup {
         // All of a node's tasks ask at once after an upgrade or a restore, so they take turns.
         let _turn = self.task.turn_to_connect().await;
         source.tables(&hosts).await
+    }
+
+    /// This method returns the shard's part of a table, for a comparison with the sink.
+    pub(crate) fn part(&self, table: &Arc<TableSchema>) -> Result<ShardTable> {
+        let owned = self.shard_filter.as_ref().map(|it| it.owned_rows(table)).transpose()?;
+        let is_hidden = |column| self.columns.rules.hides(&table.name, &table.aliases, column);
+        if let Some(owned) = owned.as_ref().filter(|owned| owned.columns().any(is_hidden)) {
+            return Err(owned.doubt());
+        }
+        Ok(ShardTable {
+            key_space: self.key_space.clone(),
+            owned: owned.map(Arc::new),
+            ..ShardTable::new(&self.shard, table.clone())
+        })
     }
 
     /// This method returns another captured table whose records go to the same place under the same names.
@@ -76,6 +99,7 @@ pub struct Stage {
     setup: Arc<StageSetup>,
     writer: Box<dyn SinkWriter>,
     checkpointer: Checkpointer,
+    own_changes: Option<ShardChanges>,
     filter: Option<RowFilter>,
     /// A pipeline that hides no column has none.
     masker: Option<ColumnMasker>,
@@ -95,6 +119,8 @@ pub struct Stage {
     rank: u64,
     /// The source has caught up, and the sink is told so once the repairs are done.
     is_catching_up: bool,
+    /// The attempt began with these requests to skip. Their changes come before the source has caught up, or never.
+    awaited_skips: BTreeSet<String>,
 }
 
 impl Stage {
@@ -126,7 +152,12 @@ impl Stage {
         let (requester, requests) = mpsc::unbounded_channel();
         let mut task_settings = setup.task.task_settings.clone();
         task_settings.mark_changed();
+        let awaited_skips = task_settings.borrow().skips.clone();
+        if has_jumped {
+            skips::forget_records(&mut checkpointer.tables);
+        }
         Ok(Self {
+            own_changes: setup.shard_filter.clone().map(ShardChanges::new),
             filter: setup.task.requirements.filters.as_ref().and_then(RowFilter::new),
             setup,
             writer,
@@ -143,6 +174,7 @@ impl Stage {
             position: if has_jumped { None } else { position.map(Into::into) },
             rank,
             is_catching_up: false,
+            awaited_skips,
         })
     }
 
@@ -157,7 +189,10 @@ impl Stage {
                 biased;
                 error = self.writer.failed() => return Err(error),
                 Some((job, request)) = self.requests.recv() => self.serve(job, request).await?,
-                Ok(()) = self.task_settings.changed(), if has_position => self.take_accepts().await?,
+                Ok(()) = self.task_settings.changed(), if has_position => {
+                    self.take_accepts().await?;
+                    self.unblock_tables().await?;
+                }
                 pending = batches.recv() => match pending {
                     Some(pending) => self.pass_on(pending).await?,
                     None => return self.flush().await,
@@ -170,6 +205,7 @@ impl Stage {
             }
             if self.has_caught_up() {
                 self.is_catching_up = false;
+                self.awaited_skips.clear();
                 self.write_own(Batch::default(), 0, None, Ack::set_caught_up).await?;
             }
         }
@@ -187,6 +223,12 @@ impl Stage {
 
     async fn write(&mut self, mut pending: PendingBatch) -> Result<()> {
         self.checkpointer.metadata().numbering.apply_to(&mut pending.batch);
+        let sender = Sender {
+            shard: &self.setup.shard,
+            key_space: &self.setup.key_space,
+            format: self.setup.format.as_ref(),
+        };
+        self.setup.tap.offer(sender, &pending.batch);
         self.reconcile();
         self.writer.write(pending, &mut self.checkpointer).await?;
         // The writer may have changed states too.
@@ -209,6 +251,7 @@ impl Stage {
         let mut ack = task.progress.issue(rows, 0, position, false, memory);
         // The position is either one that the source hears of by its own batch, or one that only a reset names.
         ack.skip_source();
+        ack.count_tables(&batch);
         prepare(&mut ack);
         self.write(PendingBatch { batch, ack }).await
     }

@@ -9,6 +9,7 @@ mod limits;
 mod row_settings;
 mod schema;
 mod sections;
+mod splits;
 pub mod start_at;
 mod url;
 
@@ -67,10 +68,11 @@ pub enum ShardList {
 }
 
 impl ShardList {
-    /// This method returns the shard's name, if the file lists exactly one. A topology may gain more at any time.
+    /// This method returns the shard's name, if the file lists exactly one. A topology may gain more at any time, and
+    /// the sink of a shard that replaces others may hold the rows of several.
     pub fn only_one(&self) -> Option<&str> {
         let Self::Inline(shards) = self else { return None };
-        if shards.len() == 1 {
+        if shards.len() == 1 && shards.values().all(|shard| shard.is_plain()) {
             shards.keys().next().map(String::as_str)
         } else {
             None
@@ -186,8 +188,11 @@ impl Pipeline {
         };
         let shards = ShardList::parse(document, source_entry, &limits)?;
         if let ShardList::Inline(shards) = &shards {
+            splits::validate(&source, shards)?;
+            // A replaced shard needs its sink to hand over.
+            let names = shards.keys().chain(shards.values().flat_map(|shard| &shard.replaces));
             sink.connector
-                .check_shards(&Vec::from_iter(shards.keys().map(String::as_str)))?;
+                .check_shards(&Vec::from_iter(names.map(String::as_str)))?;
         }
         let output = columns::output(format.as_deref(), &*sink.connector)?;
         let columns = Arc::new(Policy {
@@ -251,7 +256,10 @@ impl Pipeline {
     pub async fn read_shards(&self) -> Result<Shards, String> {
         match &self.shards {
             ShardList::Inline(shards) => Ok(shards.clone()),
-            ShardList::Topology(topology) => topology.read().await.map_err(|error| format!("{error:#}")),
+            ShardList::Topology(topology) => {
+                let shards = topology.read().await.map_err(|error| format!("{error:#}"))?;
+                splits::validate(&self.source, &shards).map(|()| shards)
+            }
             ShardList::Own => match self.source.connector.clone().shards().await {
                 Ok(names) => Ok(names.into_iter().map(|name| (name, Default::default())).collect()),
                 Err(error) => Err(error.explain()),

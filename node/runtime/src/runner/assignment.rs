@@ -48,6 +48,7 @@ impl PipelineAssignment {
             epoch: assignment.epoch,
             fingerprint: self.pipeline.as_ref()?.fingerprint.clone(),
             restarts: assignment.restarts,
+            generation: assignment.succession.generation,
             reset: assignment.reset.as_ref().map(|reset| reset.id.clone()),
         })
     }
@@ -68,6 +69,7 @@ pub struct TaskIdentity {
     pub epoch: u64,
     fingerprint: String,
     restarts: u64,
+    generation: u64,
     reset: Option<String>,
 }
 
@@ -79,6 +81,7 @@ impl TaskIdentity {
             && self.epoch == latest.epoch
             && self.fingerprint == latest.fingerprint
             && self.restarts == latest.restarts
+            && self.generation == latest.generation
             && !has_new_reset
     }
 }

@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use ractor::{Actor, ActorCell, ActorId, ActorRef};
 use tailrace_change::{Error, ErrorKind, Result};
-use tailrace_connector::{Rates, TaskContext, TaskSettings};
-use tailrace_coordinator::{Assignment, TaskKey};
+use tailrace_connector::{KeySpace, Rates, Requirements, TaskContext, TaskSettings};
+use tailrace_coordinator::{Assignment, PartialCopy, TaskKey};
+use tailrace_filter::ShardFilter;
 use tailrace_repair::{RepairMode, StageSetup};
 use tokio::sync::watch;
 
@@ -41,7 +42,7 @@ impl TaskHandle {
         stored_format: u32,
     ) -> Result<Self> {
         let settings = watch::Sender::new(settings_of(assignment, stored_format));
-        let task = Arc::new(Task::new(pipeline, shard, assignment, settings.subscribe()));
+        let task = Arc::new(Task::new(pipeline, shard, assignment, settings.subscribe())?);
         let supervisor = spawn_supervisor(parent, &task, Entry::Fresh).await?;
         Ok(Self {
             reporter: Reporter::new(task.clone()),
@@ -110,6 +111,10 @@ impl TaskHandle {
         Ok(())
     }
 
+    pub(crate) fn stage_setup(&self) -> Arc<StageSetup> {
+        self.task.repair.clone()
+    }
+
     pub(crate) fn supervisor_id(&self) -> ActorId {
         self.supervisor.get_id()
     }
@@ -126,10 +131,19 @@ impl Drop for TaskHandle {
 }
 
 fn settings_of(assignment: &Assignment, format: u32) -> TaskSettings {
+    let partial_copy =
+        |(id, PartialCopy { table, condition })| (id, tailrace_connector::PartialCopy { table, condition });
     TaskSettings {
         hosts: assignment.shard.hosts.clone(),
         copies: assignment.copies.clone(),
         accepts: assignment.accepts.clone(),
+        partial_copies: assignment
+            .partial_copies
+            .clone()
+            .into_iter()
+            .map(partial_copy)
+            .collect(),
+        skips: assignment.skips.clone(),
         format,
     }
 }
@@ -152,11 +166,26 @@ impl Task {
         shard: &str,
         assignment: &Assignment,
         task_settings: watch::Receiver<TaskSettings>,
-    ) -> Self {
+    ) -> Result<Self> {
         let config = &pipeline.config;
+        let succession = assignment.succession.clone();
+        let shard_filter = ShardFilter::new(&succession.filter).map_err(|cause| Error::of(ErrorKind::Config, cause))?;
+        let key_space = KeySpace {
+            name: succession.key_space.clone().unwrap_or_else(|| shard.to_owned()),
+            index: shard_filter.as_ref().map(|_| succession.index.unwrap_or_default()),
+        };
+        let requirements = match key_space.is_shared() {
+            // A truncate would remove the other shards' rows too.
+            true => Arc::new(Requirements {
+                applies_truncates: false,
+                announces_truncates: false,
+                ..(*config.requirements).clone()
+            }),
+            false => config.requirements.clone(),
+        };
         let context = Arc::new(TaskContext {
             task_settings,
-            requirements: config.requirements.clone(),
+            requirements,
             is_owner: true,
             is_transient: pipeline.node.has_temporary_data && pipeline.sink.checkpoint_store().is_none(),
             follows_cascades: config.repair == RepairMode::Auto,
@@ -173,14 +202,20 @@ impl Task {
         context.progress.acknowledge_to(&source);
         let repair = StageSetup {
             shard: shard.to_owned(),
+            key_space: key_space.name.clone(),
+            shard_filter: shard_filter.map(Arc::new),
+            foreign_write: Default::default(),
             mode: config.repair,
             columns: config.columns.clone(),
             source: source.clone(),
             task: context.clone(),
             format: config.format.clone(),
             shared_reads: pipeline.shared_reads.clone(),
+            tap: pipeline.tap.clone(),
         };
-        Self {
+        Ok(Self {
+            key_space,
+            succession,
             key: TaskKey::new(&config.name, shard),
             epoch: assignment.epoch,
             history: TaskHistory::new(pipeline.cluster.recorder.clone(), assignment),
@@ -194,6 +229,6 @@ impl Task {
             cpu: Default::default(),
             jobs: WaitGroup::default(),
             _uses_sink: pipeline.tasks.enter(),
-        }
+        })
     }
 }

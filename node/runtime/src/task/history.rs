@@ -20,7 +20,7 @@ use crate::services::ProgressRecorder;
 const LOOK_AGAIN: Duration = Duration::from_millis(250);
 
 pub struct TaskHistory {
-    recorder: Arc<dyn ProgressRecorder>,
+    pub(super) recorder: Arc<dyn ProgressRecorder>,
     state: Mutex<State>,
 }
 
@@ -146,6 +146,7 @@ pub(super) async fn record_news(task: &Task) -> bool {
     let mut pending = task.context.task_settings.borrow().copies.clone();
     let aliases = &task.repair.columns.aliases;
     let former_names = aliases.unrecorded();
+    let (requests, has_used_all) = super::blockers::used_requests(task, &stats);
     let (news, is_all) = {
         let mut state = history.state.lock();
         state.follow(stats.completed_acks);
@@ -159,9 +160,9 @@ pub(super) async fn record_news(task: &Task) -> bool {
             _ => BTreeMap::new(),
         };
         copies.retain(|table, id| pending.get(table) == Some(id));
-        let is_all = copies.len() == pending.len();
+        let is_all = copies.len() == pending.len() && has_used_all;
         let is_recorded = state.unrecorded_reset.is_none() && state.recorded_sink.as_ref() == Some(&sink);
-        if is_recorded && copies.is_empty() && former_names.is_empty() {
+        if is_recorded && copies.is_empty() && requests.is_empty() && former_names.is_empty() {
             return is_all;
         }
         (
@@ -169,7 +170,9 @@ pub(super) async fn record_news(task: &Task) -> bool {
                 sink,
                 reset: state.unrecorded_reset.clone(),
                 copies,
+                requests,
                 former_names,
+                handover: None,
             },
             is_all,
         )

@@ -7,7 +7,7 @@ use tailrace_connector::{BatchSender, PendingBatch, Scans};
 use tailrace_repair::Stage;
 use tokio::sync::{mpsc, oneshot};
 
-use super::{Task, history, start};
+use super::{Task, history, start, succession};
 
 /// This function reads the source from where apply says. It may be killed at any point, since a position counts only
 /// once it is sent.
@@ -49,14 +49,23 @@ async fn write_batches(
     tokio::select! {
         ended = stage.run(batches) => ended,
         never = history::keep_recorded(task) => match never {},
+        reason = succession::watch(task) => Err(reason),
     }
 }
 
 /// This function returns the stage over the opened sink, and the position from which capture goes on.
 async fn open(task: &Task, scans: Arc<Scans>) -> Result<(Stage, Option<String>)> {
     let progress = &task.context.progress;
-    let (writer, stored) = task.sink.open(task.token(), progress.clone()).await?;
-    let mut resumed = start::resume(task, stored, writer.key_layout().is_some()).await?;
+    succession::require_predecessors_stopped(task)?;
+    let (mut writer, stored) = task.sink.open(task.token(), progress.clone()).await?;
+    if Box::pin(succession::give_if_due(task, &mut *writer, stored.as_deref())).await? {
+        drop(writer);
+        // The cluster stops the task, or starts it anew.
+        return std::future::pending().await;
+    }
+    let inherited = Box::pin(succession::inherit(task, &mut *writer, stored.as_deref())).await?;
+    let is_own = inherited.is_none();
+    let mut resumed = start::resume(task, inherited.or(stored), is_own, writer.key_layout().is_some()).await?;
     let position = resumed.position.clone();
     progress.resumed_from(position.as_deref().map(Into::into), resumed.checkpointer.statuses());
     let stage = Stage::start(task.repair.clone(), writer, resumed, scans).await?;

@@ -3,6 +3,7 @@
 //! Mailboxes are unbounded, so they carry only control. Batches go from capture to apply through a channel that is
 //! bounded in bytes.
 
+mod blockers;
 mod handle;
 mod health;
 mod history;
@@ -11,6 +12,7 @@ mod notices;
 mod rate;
 mod shared;
 mod start;
+mod succession;
 mod supervisor;
 #[cfg(test)]
 mod tests;
@@ -22,10 +24,11 @@ use health::Health;
 pub use health::TaskStatus;
 use history::TaskHistory;
 pub use notices::Summary;
+pub(crate) use notices::table_states;
 pub use shared::SharedPipeline;
 use tailrace_change::fill_in_task;
-use tailrace_connector::{FencingToken, Sink, Source, TaskContext, WriterIdentity};
-use tailrace_coordinator::TaskKey;
+use tailrace_connector::{FencingToken, KeySpace, Sink, Source, TaskContext, WriterIdentity};
+use tailrace_coordinator::{Succession, TaskKey};
 use tailrace_repair::StageSetup;
 use tokio::sync::watch;
 
@@ -36,6 +39,8 @@ use crate::pipeline::RowSettings;
 struct Task {
     key: TaskKey,
     epoch: u64,
+    key_space: KeySpace,
+    succession: Succession,
     history: TaskHistory,
     writer: WriterIdentity,
     row_settings: Arc<RowSettings>,
@@ -58,8 +63,8 @@ impl Task {
 
     fn token(&self) -> FencingToken {
         FencingToken {
-            shard: self.key.shard.clone(),
-            epoch: self.epoch,
+            key_space: self.key_space.clone(),
+            ..FencingToken::new(&self.key.shard, self.epoch)
         }
     }
 

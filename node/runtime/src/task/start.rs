@@ -9,8 +9,8 @@ use tailrace_connector::{
     CheckpointMetadata, Checkpointer, ExistingRecords, FirstRecord, Reset, Resumed, Source, StartMode,
 };
 
-use super::Task;
 use super::history::KnownHistory;
+use super::{Task, succession};
 use crate::pipeline::{Checksums, Edits, StartAt};
 
 /// Release 0.2.0 would number records from the start again, so they are renumbered only once it cannot return.
@@ -28,8 +28,9 @@ struct Start<'a> {
     earlier: Option<(CheckpointMetadata, String)>,
 }
 
-/// `sink_tracks_keys` says that the writer names the layout of its keys, which is more exact than the settings are.
-pub async fn resume(task: &Task, mut stored: Option<String>, sink_tracks_keys: bool) -> Result<Resumed> {
+/// `is_own` says that the checkpoint is not an inherited one. `sink_tracks_keys` says that the writer names the layout of
+/// its keys, which is more exact than the settings are.
+pub async fn resume(task: &Task, mut stored: Option<String>, is_own: bool, sink_tracks_keys: bool) -> Result<Resumed> {
     let sink = task.sink.identity(&task.key.shard).await?;
     let completed_acks = task.context.progress.read().completed_acks;
     let mut read = Checkpointer::resume(stored.as_deref(), None).ok();
@@ -77,6 +78,12 @@ pub async fn resume(task: &Task, mut stored: Option<String>, sink_tracks_keys: b
     } else if stored.is_none() {
         start.begin(has_changed_sink, &mut resumed).await?;
     }
+    Box::pin(succession::check_rows(
+        task,
+        start.earlier.is_some(),
+        &mut resumed.checkpointer,
+    ))
+    .await?;
     let settings = task.row_settings.checksums()?;
     start
         .trigger_repairs(&settings, sink_tracks_keys, &mut resumed.checkpointer)
@@ -87,7 +94,7 @@ pub async fn resume(task: &Task, mut stored: Option<String>, sink_tracks_keys: b
 
     start.acknowledge(&resumed);
 
-    let is_stored = stored.is_some() && start.known.reset.is_none() && !start.known.past.is_restored;
+    let is_stored = stored.is_some() && is_own && start.known.reset.is_none() && !start.known.past.is_restored;
     task.history.open(start.sink, completed_acks, is_stored);
     Ok(resumed)
 }

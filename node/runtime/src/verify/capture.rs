@@ -3,12 +3,12 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
-use tailrace_change::{Batch, Cause, ControlEvent, Op, Result, SchemaChange, TableName};
+use tailrace_change::{Batch, Cause, ControlEvent, Error, ErrorKind, Op, Result, SchemaChange, TableName};
 use tailrace_connector::{
     BatchSender, MemoryPool, PendingBatch, Requirements, ShardTable, SinkView, Source, TaskContext, TaskSettings,
     Throttle,
 };
-use tailrace_filter::RowFilter;
+use tailrace_filter::{RowFilter, ShardChanges, ShardFilter};
 use tailrace_repair::{Detail, SourceRows, TouchedKeys};
 use tokio::sync::{Mutex, Semaphore, watch};
 
@@ -62,7 +62,9 @@ impl<'a> Capture<'a> {
     ) -> Self {
         let throttle = Arc::<Throttle>::default();
         throttle.set(verification.pipeline.limits.for_node(1, 1));
-        let names = parts.iter().map(|part| (part.shard.clone(), part.table.name.clone()));
+        let names = parts
+            .iter()
+            .map(|part| (part.key_space.clone(), part.table.name.clone()));
         Self {
             verification,
             parts,
@@ -108,17 +110,23 @@ impl<'a> Capture<'a> {
         });
         context.throttles[0].set(pipeline.limits.for_shard(shard));
         let (sender, mut batches) = BatchSender::new(context.clone());
+        let conditions = shards.get(shard).map(|it| it.filter.clone()).unwrap_or_default();
+        let shard_filter = ShardFilter::new(&conditions).map_err(|cause| Error::of(ErrorKind::Config, cause))?;
+        let mut own_changes = shard_filter.map(|it| ShardChanges::new(it.into()));
         let gather = async {
             let mut reached = position.to_owned();
             let mut filter = pipeline.requirements.filters.as_ref().and_then(RowFilter::new);
             while !context.progress.read().caught_up
                 && let Some(PendingBatch { mut batch, ack }) = batches.recv().await
             {
+                if let Some(own_changes) = &mut own_changes {
+                    own_changes.apply(&mut batch)?;
+                }
                 filter.iter_mut().for_each(|filter| filter.apply(&mut batch));
                 if let Some(masker) = self.maskers.lock().await.get_mut(shard) {
                     masker.apply(&mut batch);
                 }
-                self.take(shard, &batch).await?;
+                self.take(self.verification.key_space(shard), &batch).await?;
                 reached = ack.position().to_owned();
                 // No source listens to this progress, so the server lets go of nothing.
                 ack.complete();
@@ -132,9 +140,9 @@ impl<'a> Capture<'a> {
         outcome.map_err(|error| error.context(format_args!("shard {shard}")))
     }
 
-    async fn take(&self, shard: &str, batch: &Batch) -> Result<()> {
+    async fn take(&self, key_space: &str, batch: &Batch) -> Result<()> {
         let captured = &mut *self.captured.lock().await;
-        let name_of = |table: &TableName| (shard.to_owned(), table.clone());
+        let name_of = |table: &TableName| (key_space.to_owned(), table.clone());
         let mut skip = |table: &TableName, why: &str| {
             if self.numbers.contains_key(&name_of(table)) {
                 captured.skipped.entry(name_of(table)).or_insert_with(|| why.to_owned());

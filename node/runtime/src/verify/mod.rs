@@ -7,6 +7,7 @@
 
 mod capture;
 mod hiding;
+mod retired;
 mod switch;
 mod verdicts;
 
@@ -17,6 +18,7 @@ use std::sync::Arc;
 use capture::Capture;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use hiding::withhold_stored_keys;
+pub use retired::RetiredRowSearch;
 use tailrace_change::{Error, ErrorKind, Result, TableName};
 use tailrace_connector::{Checkpointer, ShardTable, SinkReader, SinkView, Source, TableSource};
 use tailrace_coordinator::Shards;
@@ -34,7 +36,7 @@ pub struct Verification {
     pub reader: Arc<dyn SinkReader>,
     /// These shards are verified.
     pub shards: Shards,
-    /// The pipeline has these shards in all.
+    /// Each of the pipeline's shards has its key space here.
     pub all_shards: Vec<String>,
     /// Only the tables of this pattern are verified, if there is one.
     pub tables: Option<String>,
@@ -42,7 +44,7 @@ pub struct Verification {
     pub progress: mpsc::Sender<VerifyResponse>,
 }
 
-/// A part is one table of one shard.
+/// A part is one table of one key space. The shards that share it each read their own rows, and are compared as one.
 type PartName = (String, TableName);
 
 impl Verification {
@@ -190,12 +192,22 @@ impl Verification {
             Ok(tables
                 .into_iter()
                 .map(|table| ShardTable {
-                    shard: name.clone(),
-                    table,
+                    key_space: self.key_space(&name).to_owned(),
+                    ..ShardTable::new(&name, table)
                 })
                 .collect::<Vec<_>>())
         });
-        listings.buffered(SHARDS_AT_ONCE).boxed().try_concat().await
+        let mut parts: Vec<ShardTable> = listings.buffered(SHARDS_AT_ONCE).boxed().try_concat().await?;
+        let mut names = HashSet::new();
+        parts.retain(|part| names.insert((part.key_space.clone(), part.table.name.clone())));
+        Ok(parts)
+    }
+
+    fn key_space<'a>(&'a self, shard: &'a str) -> &'a str {
+        self.shards
+            .get(shard)
+            .and_then(|it| it.key_space.as_deref())
+            .unwrap_or(shard)
     }
 
     fn report_progress(&self, progress: String) {

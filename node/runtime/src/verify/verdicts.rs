@@ -29,7 +29,7 @@ pub fn compare(
 ) -> Result<Vec<TableVerdict>> {
     let mut names: Vec<PartName> = parts
         .iter()
-        .map(|part| (part.shard.clone(), part.table.name.clone()))
+        .map(|part| (part.key_space.clone(), part.table.name.clone()))
         .collect();
     skip_incomparable(&names, view, &copied, &mut skipped);
     let mut departed: Vec<_> = departed.into_iter().collect();
@@ -96,7 +96,7 @@ pub fn compare(
 /// This function returns the verdicts if no part can be compared, so that nothing need be read.
 pub fn if_all_incomplete(parts: &[ShardTable], view: &dyn SinkView) -> Option<Vec<TableVerdict>> {
     let mut verdicts = BTreeMap::new();
-    for (number, ShardTable { shard, table }) in parts.iter().enumerate() {
+    for (number, ShardTable { shard, table, .. }) in parts.iter().enumerate() {
         let why = view.incomplete(number)?.explain();
         let verdict = verdicts.entry(&table.name).or_insert_with(|| TableVerdict {
             table: table.name.to_string(),

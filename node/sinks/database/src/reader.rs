@@ -11,8 +11,8 @@ use async_trait::async_trait;
 use parking_lot::Mutex;
 use tailrace_change::{Batch, Change, Error, ErrorKind, Result, TableDefinition, TableName, TableSchema};
 use tailrace_connector::{
-    DuplicateRule, Effect, Image, Locator, NULL_HASH, Owner, PipelineInfo, Projection, ShardTable, SinkContext,
-    SinkReader, SinkView, StoredRow,
+    DuplicateRule, Effect, Image, Locator, NULL_HASH, OwnedRows, Owner, PipelineInfo, Projection, ShardTable,
+    SinkContext, SinkReader, SinkView, StoredRow,
 };
 use tailrace_spill::disk_failed;
 
@@ -85,11 +85,14 @@ impl SinkReader for DatabaseReader {
     }
 
     async fn view(&self, parts: Vec<ShardTable>) -> Result<Arc<dyn SinkView>> {
+        let mut owned = HashMap::new();
         let (mut layouts, mut reads) = (BTreeMap::new(), Vec::new());
         for (target, parts) in self.by_target(parts.into_iter().enumerate(), |(_, part)| &part.shard)? {
             let server = target.primary().await?;
             let mut tables = BTreeMap::<TableName, TableRead>::new();
-            for (number, ShardTable { shard, table: schema }) in parts {
+            for (number, part) in parts {
+                let (shard, schema) = (part.shard, part.table);
+                owned.extend(part.owned.map(|it| (number, it)));
                 let table = self.settings.target_name(&schema.name);
                 if !tables.contains_key(&table) {
                     let present = server.describe(&table).await?;
@@ -114,7 +117,10 @@ impl SinkReader for DatabaseReader {
                     Layout::new(
                         server.dialect,
                         &schema,
-                        Place { table, shard },
+                        Place {
+                            table,
+                            shard: part.key_space,
+                        },
                         shard_column,
                         &read.present,
                     ),
@@ -128,6 +134,7 @@ impl SinkReader for DatabaseReader {
         Ok(Arc::new(DatabaseView {
             projections: layouts.iter().map(projection).collect(),
             layouts,
+            owned,
             reads,
             identities: Mutex::new((
                 BufWriter::new(tempfile::tempfile_in(&self.spill_dir).map_err(disk_failed)?),
@@ -164,6 +171,8 @@ struct TableRead {
 /// Each part is a place of its own, since shards may have equal keys.
 struct DatabaseView {
     layouts: Vec<Layout>,
+    /// These parts have only some of their key space's rows.
+    owned: HashMap<usize, Arc<OwnedRows>>,
     projections: Vec<Projection>,
     reads: Vec<(Target, Vec<TableRead>)>,
     /// The file has what finds each row that was read, after its length. A locator is a place in it.
@@ -243,6 +252,10 @@ impl DatabaseView {
             for (number, columns) in parts.get(row[0].unwrap_or_default()).into_iter().flatten() {
                 let layout = &self.layouts[*number];
                 let texts = Vec::from_iter(columns.iter().map(|column| row[(*column)?]));
+                let text_of = |column: usize, _: &str| texts.get(column)?.map(Into::into);
+                if self.owned.get(number).is_some_and(|owned| !owned.owns_stored(text_of)) {
+                    continue;
+                }
                 let values = Vec::from_iter(layout.fields.iter().zip(&texts).map(|(field, text)| hash(field, *text)));
                 let key = layout.show_key(layout.key().iter().map(|index| texts[*index]));
                 let (offset, bytes) = self.locate(layout, &texts)?;

@@ -12,7 +12,7 @@ use tailrace_connector::{
 use tokio_util::task::TaskTracker;
 
 use crate::bookkeeping::Ledger;
-use crate::config::Settings;
+use crate::config::{Settings, ShardColumn};
 use crate::layout::SHARD_COLUMN;
 use crate::schema::{Catalog, Intents};
 use crate::server::Target;
@@ -56,6 +56,13 @@ impl Sink for DatabaseSink {
         progress: Arc<Progress>,
     ) -> Result<(Box<dyn SinkWriter>, Option<String>)> {
         let (shard, hosts) = (&token.shard, self.settings.hosts_of(&token.shard)?);
+        if token.key_space.is_shared() && self.settings.shard_column(&self.pipeline, shard) == ShardColumn::None {
+            return Err(Error::new(
+                ErrorKind::Config,
+                "the shard owns only some rows of its target's tables, and those name no shard",
+                "Set sink.shard_column.",
+            ));
+        }
         let target = self
             .targets
             .lock()
@@ -69,7 +76,14 @@ impl Sink for DatabaseSink {
         self.identities.lock().insert(shard.clone(), claim.identity);
         let session = Session::new(server, ledger, progress.clone(), self.commits.clone());
 
-        let catalog = Catalog::load(session, &self.pipeline, progress.clone(), Intents::new(claim.intents)).await?;
+        let catalog = Catalog::load(
+            session,
+            &self.pipeline,
+            token.key_space.clone(),
+            progress.clone(),
+            Intents::new(claim.intents),
+        )
+        .await?;
         Ok((
             Box::new(DatabaseWriter::new(catalog, progress, claim.state, claim.server_ids)),
             claim.checkpoint,

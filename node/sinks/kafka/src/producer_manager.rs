@@ -342,10 +342,7 @@ mod tests {
         let mut start_tasks = |producers: Arc<ProducerManager>| {
             for shard in 0..30 {
                 let producers = producers.clone();
-                let token = FencingToken {
-                    shard: shard.to_string(),
-                    epoch: 1,
-                };
+                let token = FencingToken::new(&shard.to_string(), 1);
                 calls.spawn(async move { producers.admit(token).await.map(drop) });
             }
         };

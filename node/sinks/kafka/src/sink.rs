@@ -66,8 +66,7 @@ impl Sink for KafkaSink {
         token: FencingToken,
         progress: Arc<Progress>,
     ) -> Result<(Box<dyn SinkWriter>, Option<String>)> {
-        let shard = token.shard.clone();
-        self.earlier_records.add_shard(&shard);
+        self.earlier_records.add_shard(&token.key_space.name);
         let Admitted {
             transactions,
             checkpoint,
@@ -75,7 +74,7 @@ impl Sink for KafkaSink {
             used_topics,
             writer_header,
             warnings,
-        } = self.producers.admit(token).await?;
+        } = self.producers.admit(token.clone()).await?;
         self.is_intact.fetch_or(stored_layout.is_some(), Relaxed);
         let choice = self.shared.format.shard_key();
         let layout = KeyLayout::decide(choice, self.has_one_shard, stored_layout)?;
@@ -84,7 +83,7 @@ impl Sink for KafkaSink {
         }
         let mut writer = TaskWriter::new(
             self.shared.clone(),
-            shard,
+            token,
             &layout,
             &writer_header,
             transactions,

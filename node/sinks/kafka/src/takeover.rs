@@ -20,7 +20,7 @@ pub const WRITER_HEADER: &str = "__tailrace.writer";
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct WriterHeader {
     #[serde(flatten)]
-    owner: PipelineOwner,
+    pub owner: PipelineOwner,
     /// The writer's transactional id ends in this.
     writer: String,
 }
@@ -62,7 +62,7 @@ impl<'a> History<'a> {
         self.announcements.iter().filter(move |(offset, _)| *offset > since)
     }
 
-    fn owner(self) -> Option<&'a PipelineOwner> {
+    pub fn owner(self) -> Option<&'a PipelineOwner> {
         let takeover = self
             .later_announcements()
             .filter(|(_, it)| it.takes_over)
@@ -157,10 +157,7 @@ mod tests {
     #[test]
     fn a_takeover_counts_before_its_first_checkpoint() {
         let old = node("old", "o1");
-        let token = FencingToken {
-            shard: "s".into(),
-            epoch: 1,
-        };
+        let token = FencingToken::new("s", 1);
         let last = old.first_announcement();
         let takeover = node("new", "n1").decide(&token, after(&last)).unwrap();
         let takeover: Announcement = serde_json::from_str(&serde_json::json!(takeover).to_string()).unwrap();

@@ -8,7 +8,7 @@ use futures_util::future::join_all;
 use tailrace_change::{Batch, ControlEvent, Error, ErrorKind, Result, State, TableName, TableStates};
 use tailrace_connector::Format;
 use tailrace_connector::format::{Record, RecordEncoder, Records, Route};
-use tailrace_connector::{Ack, Checkpointer, PendingBatch, Progress, SinkWriter};
+use tailrace_connector::{Ack, Checkpointer, FencingToken, Inherited, PendingBatch, Progress, SinkWriter};
 
 use crate::chunk::{Checkpoint, Delivery};
 use crate::client::Clients;
@@ -75,9 +75,16 @@ impl SinkWriter for TaskWriter {
         self.require_keys(&mut records, &topics)?;
         let shared = self.shared.clone();
         let dead_letters = shared.clients.config.dead_letter_topic.as_deref();
-        if dead_letters.is_none() {
-            oversized::refuse(&mut records, &topics)?;
+        let is_too_large = |records: &Records, record: &Record| {
+            let topic = self.known.get(records.routes[record.route as usize].id());
+            dead_letters.is_none() && topic.is_some_and(|topic| oversized::exceeds(record, topic))
+        };
+        if dead_letters.is_none()
+            && let Err(error) = oversized::refuse(&mut records, &topics)
+        {
+            return Err(self.encoder.explain_failure(&batch, error, &is_too_large).await);
         }
+        self.encoder.explain_refusals(&batch, &mut records, &is_too_large).await;
         records.park_refused(&batch, &mut checkpointer.tables, &mut ack, &self.progress);
         drop(batch);
         ack.encoded(records.buffer.len());
@@ -105,6 +112,13 @@ impl SinkWriter for TaskWriter {
         if is_retry {
             // If the topic is refused again, the event must not come again, or the table would never be parked.
             self.transactions.drain().await;
+        }
+        Ok(())
+    }
+
+    async fn inherit(&mut self, predecessors: &[Inherited]) -> Result<()> {
+        if predecessors.iter().any(|it| it.shard != self.shard) {
+            self.unlisted.get_or_insert(TopicList::NeverKept);
         }
         Ok(())
     }
@@ -165,7 +179,7 @@ impl Drop for TaskWriter {
 impl TaskWriter {
     pub fn new(
         shared: Arc<Shared>,
-        shard: String,
+        FencingToken { shard, key_space, .. }: FencingToken,
         layout: &KeyLayout,
         writer_header: &WriterHeader,
         transactions: Transactions,
@@ -173,7 +187,7 @@ impl TaskWriter {
     ) -> Result<Self> {
         let format = layout.apply_to(&shared.format);
         Ok(Self {
-            encoder: RecordEncoder::new(&*format, &shard, progress.clone()).exactly_once(),
+            encoder: RecordEncoder::new(&format, &key_space.name, progress.clone()).exactly_once(),
             key_layout: format.key_layout()?,
             layout_header: layout.to_header(),
             writer_header: serde_json::json!(writer_header).to_string().into(),

@@ -76,7 +76,7 @@ impl Sink for KinesisSink {
         let checkpoint = self.coordinator.load_checkpoint(&token.shard).await?;
         progress.allow_silence(CHECKPOINT_INTERVAL);
         let shard = token.shard.clone();
-        let encoder = RecordEncoder::new(&*self.format, &shard, progress.clone());
+        let encoder = RecordEncoder::new(&self.format, &token.key_space.name, progress.clone());
         let (tracker, receivers) = AckTracker::new(
             token,
             progress.clone(),

@@ -48,7 +48,7 @@ impl Sink for StdoutSink {
     ) -> Result<(Box<dyn SinkWriter>, Option<String>)> {
         let checkpoint = self.coordinator.load_checkpoint(&token.shard).await?;
         let writer = StdoutWriter {
-            encoder: RecordEncoder::new(&*self.format, &token.shard, progress),
+            encoder: RecordEncoder::new(&self.format, &token.key_space.name, progress),
             token,
             output: self.output.clone(),
             checkpoints: self.checkpoints.clone(),

@@ -17,9 +17,10 @@ mod schema;
 mod server;
 mod sql;
 mod start;
+mod succession;
 mod table_filter;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
@@ -37,7 +38,7 @@ use serde_json::Value;
 pub use server::crypto_provider;
 use server::{HostFinder, Login, Server};
 use tailrace_change::{Result, TableColumns, TableDefinition, TableName, TableSchema};
-use tailrace_connector::{BatchSender, Finding, Source, StartMode, TableSource};
+use tailrace_connector::{BatchSender, Finding, Source, StartMode, SuccessionSource, TableSource};
 use tailrace_copy::Copier;
 use tailrace_sql::mysql::{read_definition, server_id};
 use tokio::sync::watch;
@@ -141,6 +142,10 @@ impl Source for MysqlSource {
         Some(self)
     }
 
+    fn succession(&self) -> Option<&dyn SuccessionSource> {
+        Some(self)
+    }
+
     fn selects(&self, table: &TableName) -> bool {
         // No server has yet said whether it folds names.
         [false, true].into_iter().any(|folds_names| {
@@ -172,6 +177,12 @@ impl Source for MysqlSource {
     fn copies_taken(&self, position: &str) -> BTreeMap<String, String> {
         start::checkpointed(position)
             .map(|position| position.copy.requests().clone())
+            .unwrap_or_default()
+    }
+
+    fn partial_copies_taken(&self, position: &str) -> BTreeSet<String> {
+        start::checkpointed(position)
+            .map(|position| position.copy.partial_requests().clone())
             .unwrap_or_default()
     }
 

@@ -118,7 +118,7 @@ impl SinkView for MemoryView {
     }
 
     async fn read(&self, visit: &mut (dyn for<'a> FnMut(StoredRow<'a>) -> Result<()> + Send)) -> Result<()> {
-        for (part, ShardTable { shard, table }) in self.parts.iter().enumerate() {
+        for (part, ShardTable { shard, table, .. }) in self.parts.iter().enumerate() {
             for (key, row) in self.store.rows(shard, &table.name) {
                 let hashes = self.hashes(part, &row.cells);
                 visit(StoredRow {
@@ -142,7 +142,7 @@ impl SinkView for MemoryView {
     }
 
     async fn deletions(&self, part: usize, rows: &[Locator]) -> Result<Vec<Option<Vec<u8>>>> {
-        let ShardTable { shard, table } = &self.parts[part];
+        let ShardTable { shard, table, .. } = &self.parts[part];
         let stored = self.store.rows(shard, &table.name);
         let mut keys: HashMap<u64, String> = stored.into_iter().map(|(key, row)| (row.serial, key)).collect();
         Ok(rows

@@ -30,10 +30,7 @@ impl OwnedRecord {
 }
 
 fn part(table: &Arc<TableSchema>) -> ShardTable {
-    ShardTable {
-        shard: "s1".into(),
-        table: table.clone(),
-    }
+    ShardTable::new("s1", table.clone())
 }
 
 fn parser(format: &Debezium, table: &Arc<TableSchema>, only_shard: Option<&str>) -> Box<dyn RecordParser> {

@@ -1,3 +1,4 @@
+use tailrace_connector::ShardTable;
 use tailrace_connector::format::RecordParser;
 
 use super::*;
@@ -15,7 +16,7 @@ fn parser(key: &[usize]) -> StreamParser {
     };
     let layout = RowLayout::new(&Plan::new(&settings, &table()).unwrap(), key);
     let mut parser = StreamParser::default();
-    parser.add_part(0, "s1", &table().name, layout.into());
+    parser.add_part(0, &ShardTable::new("s1", table()), &table().name, layout.into());
     parser
 }
 

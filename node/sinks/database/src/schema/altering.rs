@@ -30,7 +30,10 @@ impl Catalog {
     pub(super) async fn take_turn(&mut self, fitting: &mut Fitting<'_>) -> Result<()> {
         fitting.is_locked = true;
         self.session.lock_table(&fitting.place.table).await?;
-        fitting.others = self.records.of_other_shards(&self.session, &fitting.place).await?;
+        fitting.others = self
+            .records
+            .of_other_shards(&self.session, &fitting.place, &self.key_space)
+            .await?;
         fitting.present = self.session.server.describe(&fitting.place.table).await?;
         Ok(())
     }

@@ -134,8 +134,9 @@ impl Catalog {
     /// This method returns whether the table must be emptied, since it has no key by which a copied row replaces another.
     pub fn copy_started(&mut self, table: &TableName, has_caught_up: bool) -> bool {
         let mut is_keyless = false;
+        let owns_all = !self.key_space.is_shared();
         self.edit(table, |record| {
-            is_keyless = record.is_known() && record.key.is_empty();
+            is_keyless = record.is_known() && record.key.is_empty() && owns_all;
             record.may_hold_stale = !is_keyless
                 && (record.may_hold_stale || record.is_known() && (has_caught_up || record.has_been_copied));
             (record.has_been_copied, record.is_whole) = (true, false);

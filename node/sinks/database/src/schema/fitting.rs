@@ -103,7 +103,9 @@ impl Catalog {
         let others = if is_alone {
             Vec::new()
         } else {
-            self.records.of_other_shards(&self.session, &place).await?
+            self.records
+                .of_other_shards(&self.session, &place, &self.key_space)
+                .await?
         };
         let mut fitting = Fitting {
             schema,

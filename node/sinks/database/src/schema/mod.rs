@@ -20,7 +20,7 @@ pub use record::Record;
 use record::Records;
 pub use replay::Intents;
 use tailrace_change::{Cause, Error, ErrorKind, Result, TableDefinition, TableName, TableSchema, TableStates};
-use tailrace_connector::{PipelineInfo, Progress, Source, StartMode, TaskContext};
+use tailrace_connector::{Inherited, KeySpace, PipelineInfo, Progress, Source, StartMode, TaskContext};
 
 use crate::config::{Settings, ShardColumn};
 use crate::layout::{Layout, Place};
@@ -34,6 +34,7 @@ pub type Fit = Result<Result<Arc<Layout>, Error>>;
 pub struct Catalog {
     pub session: Session,
     settings: Arc<Settings>,
+    key_space: KeySpace,
     shard_column: ShardColumn,
     shares_target: bool,
     progress: Arc<Progress>,
@@ -54,6 +55,7 @@ impl Catalog {
     pub async fn load(
         session: Session,
         pipeline: &PipelineInfo,
+        key_space: KeySpace,
         progress: Arc<Progress>,
         intents: Intents,
     ) -> Result<Self> {
@@ -62,6 +64,7 @@ impl Catalog {
             records: Records::load(&session).await?,
             shard_column: settings.shard_column(pipeline, &session.ledger.shard),
             shares_target: settings.shares_target(pipeline, &session.ledger.shard),
+            key_space,
             settings,
             session,
             progress,
@@ -75,10 +78,16 @@ impl Catalog {
         })
     }
 
+    pub async fn inherit(&mut self, predecessors: &[Inherited]) -> Result<()> {
+        self.records
+            .inherit(&self.session, &self.key_space.name, predecessors)
+            .await
+    }
+
     fn place(&self, table: &TableName, shard: Option<&String>) -> Place {
         Place {
             table: self.settings.target_name(table),
-            shard: shard.unwrap_or(&self.session.ledger.shard).clone(),
+            shard: shard.unwrap_or(&self.key_space.name).clone(),
         }
     }
 

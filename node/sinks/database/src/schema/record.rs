@@ -5,6 +5,7 @@ use std::ops::Not;
 
 use serde::{Deserialize, Serialize};
 use tailrace_change::{Result, TableName};
+use tailrace_connector::{Inherited, KeySpace};
 
 use crate::bookkeeping::{from_json, to_json};
 use crate::layout::Place;
@@ -93,6 +94,8 @@ impl Record {
 pub struct Records {
     all: HashMap<Place, Record>,
     changed: HashSet<Place>,
+    /// These statements remove the records of replaced shards, with the next checkpoint.
+    removals: Vec<String>,
 }
 
 impl Records {
@@ -112,7 +115,35 @@ impl Records {
         Ok(Self {
             all,
             changed: HashSet::new(),
+            removals: Vec::new(),
         })
+    }
+
+    /// This method takes on the predecessors' records. Another successor may have taken them already, and then its own
+    /// stand in.
+    pub async fn inherit(&mut self, session: &Session, key_space: &str, predecessors: &[Inherited]) -> Result<()> {
+        let text = |text: &str| session.dialect.text(text);
+        let of_key_space = format!(
+            "FROM _tailrace.tables WHERE pipeline = {} AND row_shard = {}",
+            text(&session.ledger.pipeline),
+            text(key_space)
+        );
+        let query = format!("SELECT schema_name, table_name, shard, record {of_key_space}");
+        let mut rows = session.server.rows(&query).await?;
+        rows.sort_by_key(|row| predecessors.iter().all(|it| it.shard != row[2]));
+        for row in rows {
+            let place = Place {
+                table: TableName::new(&row[0], &row[1]),
+                shard: key_space.to_owned(),
+            };
+            if self.get(&place).is_none() {
+                self.put(&place, from_json(&row[3])?);
+            }
+        }
+        let replaced = predecessors.iter().filter(|it| !it.stays);
+        self.removals =
+            Vec::from_iter(replaced.map(|it| format!("DELETE {of_key_space} AND shard = {}", text(&it.shard))));
+        Ok(())
     }
 
     pub fn get(&self, place: &Place) -> Option<&Record> {
@@ -157,19 +188,28 @@ impl Records {
         self.changed
             .drain()
             .map(|place| statement(session, &place, self.all.get(&place)))
+            .chain(self.removals.drain(..))
             .collect()
     }
 
     /// This method returns what other shards have in the same table, with one shard's name for each distinct digest.
-    pub async fn of_other_shards(&self, session: &Session, place: &Place) -> Result<Vec<(String, Record)>> {
+    pub async fn of_other_shards(
+        &self,
+        session: &Session,
+        place: &Place,
+        key_space: &KeySpace,
+    ) -> Result<Vec<(String, Record)>> {
         let text = |text: &str| session.dialect.text(text);
+        let others = match key_space.is_shared() {
+            true => format!("shard <> {}", text(&session.ledger.shard)),
+            false => format!("row_shard <> {}", text(&place.shard)),
+        };
         let query = format!(
             "SELECT MIN(row_shard), MIN(record) FROM _tailrace.tables
-             WHERE pipeline = {} AND schema_name = {} AND table_name = {} AND row_shard <> {} GROUP BY digest",
+             WHERE pipeline = {} AND schema_name = {} AND table_name = {} AND {others} GROUP BY digest",
             text(&session.ledger.pipeline),
             text(&place.table.database),
-            text(&place.table.table),
-            text(&place.shard)
+            text(&place.table.table)
         );
         let is_other = |(other, _): &(&Place, &Record)| other.table == place.table && other.shard != place.shard;
         let mut others = Vec::from_iter(

@@ -8,7 +8,9 @@ use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use tailrace_change::{Batch, Cause, Change, Error, ErrorKind, Result, State, TableName, TableStates};
-use tailrace_connector::{Ack, Checkpointer, ParkedTable, PendingBatch, Progress, SinkWriter, Source, TaskContext};
+use tailrace_connector::{
+    Ack, Checkpointer, Inherited, ParkedTable, PendingBatch, Progress, SinkWriter, Source, TaskContext,
+};
 
 use crate::apply::Gathered;
 use crate::bookkeeping::WriterState;
@@ -76,10 +78,13 @@ impl DatabaseWriter {
     }
 
     /// A source that relays changes can send them again, and any other has the table copied.
-    fn park(&mut self, table: &TableName, why: Error, states: &mut TableStates) {
+    fn park(&mut self, table: &TableName, mut why: Error, states: &mut TableStates) {
         tracing::warn!("table {table} is parked: {why}");
         self.state.copying.remove(table);
         if !self.is_relayed {
+            // Nothing would bring back the events that the row has held up.
+            why.blocker
+                .take_if(|_| self.catalog.task().is_some_and(|task| task.requirements.events_only));
             states.park(table, why);
         } else if !self.is_parked(table, states) {
             self.state.parked.push(ParkedTable::new(table.clone(), why));
@@ -252,6 +257,10 @@ impl SinkWriter for DatabaseWriter {
 
     fn attach(&mut self, source: Arc<dyn Source>, task: Arc<TaskContext>) {
         self.catalog.source = Some((source, task));
+    }
+
+    async fn inherit(&mut self, predecessors: &[Inherited]) -> Result<()> {
+        self.catalog.inherit(predecessors).await
     }
 
     fn lost_tables(&mut self) -> Vec<TableName> {

@@ -14,6 +14,7 @@ pub mod manifest_cache;
 mod mirror;
 mod orphans;
 mod partial_rows;
+mod purge;
 mod reachability;
 mod row_ids;
 mod sharing;
@@ -32,6 +33,7 @@ use columns::Shards;
 use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, StreamExt, stream};
 use index::IndexStore;
+pub use purge::Purge;
 use sharing::Owners;
 pub use table_committer::APPLIED;
 use table_committer::TableCommitter;
@@ -85,6 +87,7 @@ impl Committer {
         let (pending, queue, folder, failed) = loop {
             let pending = self.shared.plans.pending(true).await?;
             let queue = PlanQueue::of(&pending)?;
+            self.shared.fence.require_ownership()?;
             let folder = self.require_same_warehouse(&pending, &queue).await?;
             if let Some(failed) = self.apply(&pending, &queue).await? {
                 break (pending, queue, folder, failed);
@@ -119,7 +122,6 @@ impl Committer {
 
     /// This method returns the id of a local warehouse, if there are plans.
     async fn require_same_warehouse(&self, pending: &PendingPlans, queue: &PlanQueue) -> Result<Option<String>> {
-        self.shared.fence.require_ownership()?;
         let folder = if pending.plans.is_empty() {
             None
         } else {
@@ -339,14 +341,7 @@ mod tests {
     #[tokio::test]
     async fn work_for_a_replaced_table_waits_until_no_checkpoint_counts_on_that_table() {
         let (shared, _directory) = crate::testing::shared("10s");
-        let (name, replaced, token) = (
-            TableName::new("d", "t"),
-            Uuid::new_v4(),
-            FencingToken {
-                shard: "s1".into(),
-                epoch: 1,
-            },
-        );
+        let (name, replaced, token) = (TableName::new("d", "t"), Uuid::new_v4(), FencingToken::new("s1", 1));
         let (schema, spec, properties) = (Schema::builder().build().unwrap(), Default::default(), [].into());
         shared
             .warehouse

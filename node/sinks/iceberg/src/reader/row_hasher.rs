@@ -1,5 +1,6 @@
 //! This module turns columns of Arrow into keys and hashes. Both sides of a comparison pass through here.
 
+use std::borrow::Cow;
 use std::fmt::Write;
 
 use arrow_array::cast::AsArray;
@@ -49,6 +50,15 @@ impl<'a> RowHasher<'a> {
             key: String::new(),
             values: Vec::new(),
         })
+    }
+
+    /// This method returns a value of the array at this position as text, unless it is NULL.
+    pub fn text(&self, row: usize, position: usize) -> Option<Cow<'a, str>> {
+        let column = Some(&self.columns[position]).filter(|it| it.array.is_valid(row))?;
+        match column.texts {
+            Some(texts) => Some(texts.value(row).into()),
+            None => column.formatter.value(row).try_to_string().ok().map(Into::into),
+        }
     }
 
     /// `positions` says which of the arrays has each of the shape's columns. Returns whether a key column that may not

@@ -10,7 +10,7 @@ use arrow_array::{Array, RecordBatch};
 use arrow_schema::SchemaRef;
 use roaring::RoaringBitmap;
 use tailrace_change::{Error, ErrorKind, Result, TableName};
-use tailrace_connector::{Effect, Image, Locator, Owner, ShardTable, StoredRow};
+use tailrace_connector::{Effect, Image, Locator, OwnedRows, Owner, ShardTable, StoredRow};
 
 use super::row_hasher::RowHasher;
 use super::target::StoredSchema;
@@ -31,6 +31,7 @@ struct Member {
     stored_schema: Arc<StoredSchema>,
     /// Each of the part's columns has this position among those that are read.
     positions: Vec<Option<usize>>,
+    owned: Option<Arc<OwnedRows>>,
 }
 
 pub struct Scan {
@@ -76,11 +77,12 @@ impl Scan {
             owners
                 .entry(part.table.name.to_string())
                 .or_default()
-                .insert(part.shard.clone(), members.len());
+                .insert(part.key_space.clone(), members.len());
             members.push(Member {
                 part: index,
                 stored_schema,
                 positions,
+                owned: part.owned.clone(),
             });
         }
         let fields = ids.len();
@@ -165,6 +167,13 @@ impl Scan {
                 Some("T") => Effect::Clear,
                 _ => Effect::Put,
             };
+            // A marker has no values, and a delete by key need have no others.
+            let shows_row = effect == Effect::Put || effect == Effect::Remove && images.key.is_empty();
+            let text_of = |column: usize, _: &str| images.text(row, (*like.positions.get(column)?)?);
+            let owned = member.and_then(|member| member.owned.as_ref());
+            if shows_row && owned.is_some_and(|owned| !owned.owns_stored(text_of)) {
+                continue;
+            }
             let image = Image {
                 place: self.place,
                 key: images.key.as_bytes(),

@@ -43,7 +43,9 @@ impl LoadedTarget {
     pub fn stored_schema(
         &mut self,
         warehouse: &Warehouse,
-        ShardTable { shard, table: source }: &ShardTable,
+        ShardTable {
+            shard, table: source, ..
+        }: &ShardTable,
     ) -> Result<Arc<StoredSchema>> {
         let previous = self.mappings.get(shard, &source.name.to_string());
         let is_alike = |(mapping, stored_schema): &&(Option<Mapping>, Arc<StoredSchema>)| {

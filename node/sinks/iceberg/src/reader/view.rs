@@ -291,7 +291,7 @@ impl SinkView for View {
                 );
             }
             let labels = RowLabels {
-                shard: &part.shard,
+                shard: &part.key_space,
                 source: &source,
                 target: "",
             };
@@ -308,7 +308,7 @@ impl SinkView for View {
                     row,
                     &stored_schema,
                     &positions,
-                    &part.shard,
+                    &part.key_space,
                     self.warehouse.router.merges().then_some(&source),
                 );
                 visit(

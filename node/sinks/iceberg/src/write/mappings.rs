@@ -54,6 +54,10 @@ impl ShardMappings {
         }
     }
 
+    pub fn known(&self, source: &TableName, target: &TableName) -> Option<Arc<Mapping>> {
+        self.known.get(&(source.to_string(), target.clone())).cloned()
+    }
+
     /// The committer already has the previous mapping, so [`Self::set`] does not count it as new.
     pub fn keep(&mut self, source: &TableName, target: &TableName, previous: Arc<Mapping>) {
         self.known

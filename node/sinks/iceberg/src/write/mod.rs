@@ -11,6 +11,7 @@ mod clears;
 mod columns;
 mod folder_id;
 mod gathering;
+mod inheritance;
 mod layout_cache;
 mod mappings;
 mod open_file;

@@ -369,16 +369,9 @@ mod tests {
     /// This function clears fill a plan as rows do, and cost far less.
     async fn submit_plan(shared: &SharedWriter, is_enough: impl Fn(&PendingFiles) -> bool) {
         let mut pending_files = shared.pending_files.lock().await;
-        pending_files.reached.insert(
-            "s1".into(),
-            (
-                FencingToken {
-                    shard: "s1".into(),
-                    epoch: 1,
-                },
-                "{}".into(),
-            ),
-        );
+        pending_files
+            .reached
+            .insert("s1".into(), (FencingToken::new("s1", 1), "{}".into()));
         loop {
             let clear = Clear {
                 shard: "s1".into(),

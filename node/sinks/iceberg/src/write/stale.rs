@@ -39,7 +39,7 @@ impl TaskWriter {
             if table.metadata.uuid() != run[0].place.uuid {
                 return Err(replaced(&target).into());
             }
-            let shard = self.token.shard.clone();
+            let shard = self.token.key_space.name.clone();
             let target_name = target.to_string();
             let labels = RowLabels {
                 shard: &shard,

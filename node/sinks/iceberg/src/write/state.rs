@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 use tailrace_change::{Error, ErrorKind, Result, TableName, now_micros};
-use tailrace_connector::ParkedTable;
+use tailrace_connector::{KeySpace, ParkedTable};
 
 use super::Split;
 use super::target_ids::TargetIds;
@@ -122,6 +122,17 @@ impl ShardState {
         self.sequence
     }
 
+    /// This method returns the first of two numbers for a change. A repair deletes a row by its key space and number,
+    /// so the shards of one key space take pairs in turn.
+    pub fn next_pair(&mut self, key_space: &KeySpace) -> i64 {
+        let mut first = self.sequence + 1;
+        if let Some(index) = key_space.index {
+            first += (2 * i64::from(index) - first).rem_euclid(2 * i64::from(KeySpace::MOST_SHARDS));
+        }
+        self.sequence = first + 1;
+        first
+    }
+
     /// Numbers that were given after the checkpoint are not given again, as they would be after a restore. A repair
     /// deletes a row by its number.
     pub fn skip_to_now(&mut self) {
@@ -161,6 +172,20 @@ pub fn restated(stored: &str, plan: u64) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn shards_of_one_key_space_never_give_the_same_number() {
+        let mut given = BTreeSet::new();
+        for index in [0, 1, KeySpace::MOST_SHARDS - 1] {
+            let mut state: ShardState = serde_json::from_str(r#"{"version":1,"place":"","sequence":7}"#).unwrap();
+            let (name, index) = (String::new(), Some(index));
+            let key_space = KeySpace { name, index };
+            for _ in 0..3 {
+                let (last, first) = (state.next_sequence(), state.next_pair(&key_space));
+                assert!(first > last && given.insert(first) && given.insert(first + 1));
+            }
+        }
+    }
 
     #[test]
     fn a_released_state_of_tables_opens_whole() {

@@ -6,7 +6,9 @@ use std::time::Instant;
 
 use async_trait::async_trait;
 use tailrace_change::{Batch, Cause, ControlEvent, Error, ErrorKind, Op, Result, SchemaChange, TableName, TableSchema};
-use tailrace_connector::{Checkpointer, FencingToken, ParkedTable, PendingBatch, Progress, SinkWriter, first_failure};
+use tailrace_connector::{
+    Checkpointer, FencingToken, Inherited, ParkedTable, PendingBatch, Progress, SinkWriter, first_failure,
+};
 use tokio::sync::watch;
 
 use super::arrays::RowLabels;
@@ -82,6 +84,10 @@ impl SinkWriter for TaskWriter {
         self.shared
             .add(&self.token, &self.failure, items, is_copy, checkpoint, ack)
             .await
+    }
+
+    async fn inherit(&mut self, predecessors: &[Inherited]) -> Result<()> {
+        self.inherit_state(predecessors).await
     }
 
     fn keep_only(&mut self, is_captured: &dyn Fn(&TableName) -> bool) {
@@ -165,7 +171,10 @@ impl TaskWriter {
             ControlEvent::CopyStarted(table) => {
                 self.resume(table);
                 self.state.target_ids.allow_any(table);
-                self.state.table(table).copying_since = Some(self.state.next_sequence());
+                // Where other shards own some of the rows, a repair finds those that the copy has not replaced.
+                if !self.token.key_space.is_shared() {
+                    self.state.table(table).copying_since = Some(self.state.next_sequence());
+                }
             }
             ControlEvent::Resuming(table) => {
                 self.resume(table);
@@ -237,8 +246,7 @@ impl TaskWriter {
             by_table
                 .entry(change.table)
                 .or_default()
-                .push((change, self.state.sequence + 1));
-            self.state.sequence += 2;
+                .push((change, self.state.next_pair(&self.token.key_space)));
         }
         let mut made = Vec::new();
         for (table, changes) in by_table {
@@ -286,6 +294,9 @@ impl TaskWriter {
             Err(refusal) if self.shared.warehouse.config.mode == Mode::Append && !self.state.target_ids.is_relayed => {
                 let mut error = refusal.into_error();
                 error.fix += " To go on without that table, add it to source.exclude_tables.";
+                if let Some(blocker) = error.blocker.take() {
+                    error = error.stopped_by(*blocker);
+                }
                 return Err(error.context(format_args!(
                     "the log cannot take the changes of {table}, and discards none"
                 )));
@@ -342,7 +353,8 @@ impl TaskWriter {
                 partial_images::require_identifiable(batch, source, &layout, &routed)?;
                 partial_images::require_partitionable(source, &layout, &entries)?;
             }
-            items.extend(rows::items(&layout, &entries, labels, mode)?);
+            let made = rows::items(&layout, &entries, labels, mode);
+            items.extend(made.map_err(|refusal| rows::name_row(refusal, batch, &routed, &layout, labels, mode))?);
         }
         if unrouted > 0 {
             self.progress.left_out(unrouted);
@@ -368,7 +380,7 @@ impl TaskWriter {
     }
 
     pub(super) fn shard_of<'a>(&'a self, source: &'a TableSchema) -> &'a str {
-        source.shard.as_deref().unwrap_or(&self.token.shard)
+        source.shard.as_deref().unwrap_or(&self.token.key_space.name)
     }
 
     pub(super) fn targets(&mut self, source: &TableName, routes: &[TableRoute]) -> BTreeSet<TableName> {

@@ -121,7 +121,7 @@ impl View {
     }
 
     fn proof<'a>(&'a self, part: usize, summary: &'a Summary, marks: &'a HashMap<String, StreamMarks>) -> Proof<'a> {
-        let ShardTable { shard, table } = &self.parts[part];
+        let ShardTable { shard, table, .. } = &self.parts[part];
         Proof {
             summary,
             marks: &marks[shard],

@@ -88,6 +88,13 @@ impl GtidSet {
         self.0.keys().any(|(server, _)| Uuid::parse_str(uuid) == Ok(*server))
     }
 
+    /// This method returns the transactions of the servers whose UUIDs are chosen.
+    pub fn of_servers(&self, is_chosen: impl Fn(&str) -> bool) -> Self {
+        let mut chosen = self.clone();
+        chosen.0.retain(|(server, _), _| is_chosen(&server.to_string()));
+        chosen
+    }
+
     pub fn covers(&self, other: &Self) -> bool {
         other
             .0

@@ -57,7 +57,7 @@ impl HostFinder {
             survey = self.survey(hosts, position).await;
         }
         let stale = self.stale.lock().take();
-        self.choose(survey, |address| stale.as_deref() != Some(address))
+        self.choose(survey, position.is_some(), |address| stale.as_deref() != Some(address))
     }
 
     /// This method resolves when the host being read is no longer the right one. `sent` holds the transactions sent so
@@ -126,7 +126,7 @@ impl HostFinder {
             if !is_preferred && let Some(better) = host_with_role(preferred, here, &others, quiet) {
                 return moving(format!("{} is the preferred kind of host", better.host.address));
             }
-            if let Err(error) = self.choose(survey, |_| true) {
+            if let Err(error) = self.choose(survey, true, |_| true) {
                 is_stable = false;
                 if error.is_fatal() {
                     return error;
@@ -169,7 +169,13 @@ impl HostFinder {
             .collect()
     }
 
-    fn choose(&self, survey: Vec<(Arc<str>, HostStatus)>, is_fresh: impl Fn(&str) -> bool) -> Result<Server> {
+    /// Only a survey that `has_position` can show that the primary no longer lacks anything.
+    fn choose(
+        &self,
+        survey: Vec<(Arc<str>, HostStatus)>,
+        has_position: bool,
+        is_fresh: impl Fn(&str) -> bool,
+    ) -> Result<Server> {
         let mut fit = Vec::new();
         let mut problems = Vec::new();
         let mut lacking = None;
@@ -193,7 +199,7 @@ impl HostFinder {
         if !has_primary && let Some((address, missing, forked)) = lacking {
             return Err(self.primary_lacks(&address, missing, forked));
         }
-        self.lacking.lock().take();
+        self.lacking.lock().take_if(|_| has_position);
         let preferred = self.login.config.prefer;
         let rank = |server: &Server| (is_fresh(&server.host.address), server.info.settings.role() == preferred);
         let best = fit.into_iter().reduce(|best, next| {

@@ -1,0 +1,85 @@
+//! Every sink keeps a split's rows under their old name, and a repair of one half leaves the other's alone.
+
+use serde_json::json;
+use testbed::kinesis::Kinesis;
+use testbed::lake::Lake;
+use testbed::machine::unique;
+use testbed::{Cluster, Kafka, MySql, Postgres, ZooKeeper, wait};
+
+use super::traffic::{ROWS, Traffic, tenant};
+use super::{EVEN, ODD, wait_until_running, wait_until_verified};
+
+#[test]
+fn a_split_in_zookeeper_reaches_every_sink_and_a_truncate_of_one_half_removes_only_its_rows() {
+    let old = MySql::start();
+    let (odd, zookeeper) = (old.replica(), ZooKeeper::start());
+    let traffic = Traffic::start("sinks", [&old, &old]);
+    let database = &traffic.database;
+    zookeeper.put("/shards/s1", &json!({"hosts": [old.address()]}).to_string());
+    let new = || {
+        let pipeline = traffic.pipeline().set("source.topology", "type", "zookeeper");
+        let pipeline = pipeline.set("source.topology", "servers", zookeeper.address());
+        pipeline.set("source.topology", "path", "/shards")
+    };
+    let (lake, stream, name) = (Lake::folder(), Kinesis::shared().stream(2), unique("target"));
+    let mut target = Postgres::shared().create_target(&name);
+    let pipelines = [
+        new().to(Kafka::shared()),
+        lake.take(new(), "upsert"),
+        stream.take(new()),
+        new().to_postgres(Postgres::shared(), &name),
+    ];
+    let mut cluster = Cluster::start(1);
+    for pipeline in &pipelines {
+        cluster.apply(pipeline);
+    }
+    for pipeline in &pipelines {
+        wait_until_verified(&mut cluster, pipeline, ROWS);
+    }
+    traffic.run_once_copied(&[]);
+
+    // ZooKeeper's nodes change one at a time, and half a split changes nothing.
+    let second = json!({"hosts": [odd.address()], "replaces": ["s1"], "where": {"*.*": ODD}});
+    zookeeper.put("/shards/b", &second.to_string());
+    cluster.nodes[0].tailrace.logged("is still listed with the same rows");
+    wait_until_running(&mut cluster, &["s1"]);
+    let first = json!({"hosts": [old.address()], "replaces": ["s1"], "where": EVEN});
+    zookeeper.put("/shards/a", &first.to_string());
+    zookeeper.delete("/shards/s1");
+    wait_until_running(&mut cluster, &["a", "b"]);
+    traffic.cut_over([&old, &odd], &[&old]);
+    traffic.clean_up([&old, &odd]);
+    traffic.wait_for_more();
+    let counts = traffic.stop();
+    for pipeline in &pipelines {
+        wait_until_verified(&mut cluster, pipeline, ROWS);
+    }
+    let rows = Vec::from_iter(counts.iter().map(|(id, v)| format!("s1 {id} {v}")));
+    let (mirror, query) = (lake.table(database, "t"), "SELECT _shard, id, v FROM t ORDER BY id");
+    mirror.wait_for(query, &Vec::from_iter(rows.iter().map(String::as_str)));
+    let mut lines = |query: &str| Vec::from_iter(target.rows(query).iter().map(|row| row.join(" ")));
+    assert_eq!(lines(&query.replace("FROM t", &format!("FROM {database}.t"))), rows);
+    let new_records = stream.read().into_iter().filter(|record| record.is_new);
+    let of_table = new_records.filter(|it| it.value["metadata"]["table-name"] == "t" && it.value["data"].is_object());
+    let mut next = std::collections::BTreeMap::new();
+    for record in of_table {
+        let expected = next.entry(record.value["data"]["id"].as_u64().unwrap()).or_insert(0);
+        assert_eq!(record.value["data"]["v"], *expected, "{}", record.value);
+        *expected += 1;
+    }
+    assert_eq!(next, counts.iter().map(|(id, count)| (*id, count + 1)).collect());
+
+    odd.run(&format!("SET foreign_key_checks = 0; TRUNCATE {database}.t"));
+    let kept = Vec::from_iter(counts.keys().filter(|id| tenant(**id) % 2 == 0).map(u64::to_string));
+    for pipeline in &pipelines {
+        wait_until_verified(&mut cluster, pipeline, kept.len() as u64);
+    }
+    mirror.wait_for(
+        "SELECT id FROM t ORDER BY id",
+        &Vec::from_iter(kept.iter().map(String::as_str)),
+    );
+    assert_eq!(lines(&format!("SELECT id FROM {database}.t ORDER BY id")), kept);
+    wait::until("no table is diverged", || cluster.admin(&["status"]).status.success());
+    let records = Kafka::shared().read(&pipelines[0].topic("notes"));
+    assert_eq!(records.len() as u64, ROWS, "the clean-up's cascades have sent nothing");
+}

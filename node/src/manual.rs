@@ -92,14 +92,10 @@ fn meets_schema(pipeline: &Table) -> Result<(), String> {
 
 /// The line is what follows `tailrace` in a shell.
 pub fn parse(line: &str) {
-    let words = line
-        .split_whitespace()
-        .take_while(|word| ![">", "2>", "#", "|", "&"].contains(word));
-    let parsed = crate::Cli::try_parse_from(
-        ["tailrace"]
-            .into_iter()
-            .chain(words.map(|word| word.trim_matches('\''))),
-    );
+    let words = shell_words::split(line).unwrap_or_else(|error| panic!("{line}: {error}"));
+    let words = words.iter().map(String::as_str);
+    let words = words.take_while(|word| ![">", "2>", "|", "&"].contains(word));
+    let parsed = crate::Cli::try_parse_from(["tailrace"].into_iter().chain(words));
     assert!(parsed.is_ok(), "{line}: {}", parsed.err().unwrap());
 }
 

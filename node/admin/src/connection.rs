@@ -25,23 +25,23 @@ pub struct ClusterArgs {
     /// Print JSON, for scripts
     #[arg(long)]
     pub(crate) json: bool,
-    /// Any node of the cluster, or several to try in turn
+    /// Ask this node of the cluster, or try several in turn
     #[arg(long, env = "TAILRACE_CLUSTER", default_value = DEFAULT_ADDRESS, value_delimiter = ',')]
     #[arg(value_name = "HOST:PORT", help_heading = "Connection")]
     cluster: Vec<String>,
-    /// A folder from `tailrace certs`: uses ca.pem and, without a token, the admin or else the reader certificate
+    /// Use this folder from `tailrace certs`: its ca.pem and, without a token, its admin or else its reader certificate
     #[arg(long, env = "TAILRACE_TLS_DIR", value_name = "DIR", help_heading = "Connection")]
     tls_dir: Option<PathBuf>,
-    /// The cluster's authority; turns TLS on
+    /// Turn TLS on, and trust this certificate authority
     #[arg(long, env = "TAILRACE_TLS_CA", value_name = "FILE", help_heading = "Connection")]
     tls_ca: Option<PathBuf>,
-    /// A client certificate
+    /// Present this client certificate
     #[arg(long, requires = "tls_key", value_name = "FILE", help_heading = "Connection")]
     tls_cert: Option<PathBuf>,
-    /// The client certificate's key
+    /// Read the client certificate's key from this file
     #[arg(long, requires = "tls_cert", value_name = "FILE", help_heading = "Connection")]
     tls_key: Option<PathBuf>,
-    /// A file with the admin or the read-only token; or set TAILRACE_TOKEN to the token
+    /// Read the admin or read-only token from this file. TAILRACE_TOKEN may hold the token instead
     #[arg(long, env = "TAILRACE_TOKEN_FILE", value_name = "FILE", help_heading = "Connection")]
     token_file: Option<PathBuf>,
 }

@@ -22,7 +22,7 @@ use crate::{
 
 #[derive(Debug, Args)]
 pub struct BackupArgs {
-    /// Where to write it; it holds any secret that a pipeline file spells out
+    /// Write the backup to this file. It holds any secret that a pipeline file spells out
     file: PathBuf,
     #[command(flatten)]
     cluster: ClusterArgs,
@@ -30,9 +30,9 @@ pub struct BackupArgs {
 
 #[derive(Debug, Args)]
 pub struct RestoreArgs {
-    /// A file from `tailrace backup`
+    /// Read this file from `tailrace backup`
     file: PathBuf,
-    /// A new data folder, for the first node of the new cluster
+    /// Create this data folder for the new cluster's first node
     #[arg(long, value_name = "DIR")]
     data_dir: PathBuf,
     /// Print JSON, for scripts
@@ -42,7 +42,7 @@ pub struct RestoreArgs {
 
 #[derive(Debug, Args)]
 pub struct RecoverArgs {
-    /// The data folder of a stopped node. Every other node of the old cluster must be stopped for good
+    /// Use this stopped node's data folder. Every other node of the old cluster must be stopped for good
     #[arg(long, value_name = "DIR")]
     data_dir: PathBuf,
     /// Show what the folder holds, and change nothing
@@ -55,12 +55,12 @@ pub struct RecoverArgs {
 
 #[derive(Debug, Args)]
 pub struct CertsArgs {
-    /// The folder to write to
+    /// Write the files to this folder
     dir: PathBuf,
-    /// More names or IP addresses for the nodes' certificate, for HTTPS clients such as Prometheus
+    /// Add these names or IP addresses to the nodes' certificate, for HTTPS clients such as Prometheus
     #[arg(long = "host", value_delimiter = ',', value_name = "NAME")]
     hosts: Vec<String>,
-    /// How long the certificates last
+    /// Make the certificates last this many days
     #[arg(long, default_value_t = 1825)]
     days: u32,
     /// Issue new certificates from the folder's authority, and keep its tokens

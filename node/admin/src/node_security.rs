@@ -8,25 +8,25 @@ use tailrace_coordinator::{Security, TlsFiles, Token};
 
 #[derive(Clone, Debug, Default, Args)]
 pub struct NodeSecurityArgs {
-    /// A folder from `tailrace certs`: uses ca.pem, node.pem, node.key and, if there, admin.token and reader.token
+    /// Use this folder from `tailrace certs`: its ca.pem, node.pem, node.key and any admin.token and reader.token
     #[arg(long, env = "TAILRACE_TLS_DIR", value_name = "DIR", help_heading = "Security")]
     tls_dir: Option<PathBuf>,
-    /// The authority that signs the cluster's certificates
+    /// Trust the certificates that this authority signed
     #[arg(long, value_name = "FILE", help_heading = "Security")]
     tls_ca: Option<PathBuf>,
-    /// This node's certificate
+    /// Present this certificate
     #[arg(long, value_name = "FILE", help_heading = "Security")]
     tls_cert: Option<PathBuf>,
-    /// This node's key
+    /// Read the certificate's key from this file
     #[arg(long, value_name = "FILE", help_heading = "Security")]
     tls_key: Option<PathBuf>,
-    /// A token that allows every admin command
+    /// Allow every command to callers with this token
     #[arg(long, value_name = "FILE", help_heading = "Security")]
     admin_token_file: Option<PathBuf>,
-    /// A token that allows the commands that change nothing
+    /// Allow the commands that change nothing to callers with this token
     #[arg(long, value_name = "FILE", help_heading = "Security")]
     reader_token_file: Option<PathBuf>,
-    /// Trust every caller, with no TLS and on any address: anyone who reaches the port controls the cluster
+    /// Trust every caller, without TLS. Anyone who reaches the port controls the cluster
     #[arg(long, help_heading = "Security")]
     insecure: bool,
 }

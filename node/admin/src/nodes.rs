@@ -12,7 +12,7 @@ use crate::{
 
 #[derive(Debug, Args)]
 pub struct UndrainArgs {
-    /// Its id, the start of its id, or its address
+    /// Name the node by its id, the start of its id, or its address
     node: String,
     #[command(flatten)]
     cluster: ClusterArgs,

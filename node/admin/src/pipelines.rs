@@ -24,7 +24,7 @@ const SHARDS_TO_CHECK_FIRST: usize = 100;
 
 #[derive(Debug, Args)]
 pub struct ApplyArgs {
-    /// The pipeline file
+    /// Read the pipeline from this file
     file: PathBuf,
     /// Show what would change, and change nothing
     #[arg(long)]
@@ -38,7 +38,7 @@ pub struct ApplyArgs {
 
 #[derive(Debug, Args)]
 pub struct ListArgs {
-    /// Show only this one, with its definition
+    /// Show only this pipeline, with its definition
     pipeline: Option<String>,
     #[command(flatten)]
     cluster: ClusterArgs,
@@ -46,6 +46,7 @@ pub struct ListArgs {
 
 #[derive(Debug, Args)]
 pub struct ResumeArgs {
+    /// Name the pipeline
     pipeline: String,
     #[command(flatten)]
     cluster: ClusterArgs,

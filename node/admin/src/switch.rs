@@ -17,8 +17,9 @@ const NEAR_SECONDS: f64 = 5.0;
 
 #[derive(Debug, Args)]
 pub struct SwitchArgs {
+    /// Name the pipeline
     pipeline: String,
-    /// How long to wait for the targets to catch up; a comparison that has begun runs to its end
+    /// Wait at most this long for the targets to catch up. A comparison that has begun runs to its end
     #[arg(long, default_value = "10m", value_parser = humantime::parse_duration, value_name = "DURATION")]
     timeout: Duration,
     #[command(flatten)]

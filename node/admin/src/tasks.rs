@@ -22,21 +22,21 @@ const PROBLEMS_SHOWN: usize = 10;
 
 #[derive(Debug, Args)]
 pub struct ListArgs {
-    /// Only this pipeline's
+    /// List only this pipeline's tasks
     pipeline: Option<String>,
-    /// Only this shard's
+    /// Keep to this shard
     #[arg(long)]
     shard: Option<String>,
-    /// Only those on this node: its id, the start of its id, or its address
+    /// List only the tasks on this node, given by its id, the start of its id, or its address
     #[arg(long)]
     node: Option<String>,
-    /// Only those running in this zone
+    /// List only the tasks that run in this zone
     #[arg(long)]
     zone: Option<String>,
-    /// Only those in these states, such as failed,stalled
+    /// List only the tasks in these states, such as failed,stalled
     #[arg(long, value_delimiter = ',')]
     state: Vec<String>,
-    /// List them all, instead of the 50 that most need attention; --json always does
+    /// List all tasks, as --json does, and not just the 50 that most need attention
     #[arg(long)]
     all: bool,
     #[command(flatten)]
@@ -45,6 +45,7 @@ pub struct ListArgs {
 
 #[derive(Debug, Args)]
 pub struct RestartArgs {
+    /// Name the pipeline
     pipeline: String,
     /// Restart this shard's task, failed or not
     #[arg(long)]
@@ -58,12 +59,13 @@ pub struct RestartArgs {
 
 #[derive(Debug, Args)]
 pub struct PositionArgs {
+    /// Name the pipeline
     pipeline: String,
-    /// Only this shard's task
+    /// Keep to this shard
     #[arg(long)]
     shard: Option<String>,
-    /// Carry on from here instead: a GTID set, [HOST/]FILE:OFFSET, a time, a DMS checkpoint, Debezium's offset, "latest",
-    /// "earliest" or "copy". It says which changes are skipped or repeated
+    /// Go on from this position: a GTID set, [HOST/]FILE:OFFSET, a time, a DMS checkpoint, Debezium's offset, "latest",
+    /// "earliest" or "copy"
     #[arg(long, requires = "shard", value_name = "POSITION")]
     reset: Option<String>,
     /// Only say what the reset would skip or repeat

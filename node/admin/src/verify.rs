@@ -14,10 +14,11 @@ const KEYS_SHOWN: usize = 20;
 
 #[derive(Debug, Args)]
 pub struct VerifyArgs {
+    /// Name the pipeline
     pipeline: String,
-    /// Only these: database.table, where * is any run of characters
+    /// Compare only the tables that match this database.table, where * is any text
     tables: Option<String>,
-    /// Only this shard
+    /// Keep to this shard
     #[arg(long)]
     shard: Option<String>,
     #[command(flatten)]

@@ -33,12 +33,20 @@ macro_rules! config_with_rules {
         $(#[$attribute])*
         pub struct $name {
             $($before)*
+            /// Only columns that match these patterns are sent. A pattern is `database.table.column`, where `*` is any
+            /// text, or a `/regular expression/`.
             columns: Option<Vec<$crate::ColumnPattern>>,
+            /// Columns that match these patterns are left out.
             exclude_columns: Vec<$crate::ColumnPattern>,
+            /// Each entry replaces text, even NULL, with asterisks.
             mask: Vec<$crate::LengthRule>,
+            /// Each entry shortens text and binary values.
             truncate: Vec<$crate::LengthRule>,
+            /// Each entry replaces text with its salted hash, in hex.
             pub(crate) hash: Vec<$crate::HashRule>,
+            /// A rule's pattern must match a column unless it is repeated here.
             optional_columns: Vec<String>,
+            /// These columns inherit no rule through a rename or a generated column.
             revealed_columns: Vec<$crate::ColumnPattern>,
             $($after)*
         }
@@ -62,19 +70,26 @@ macro_rules! config_with_rules {
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct LengthRule {
+    /// The rule applies to columns that match these patterns.
     pub columns: Vec<ColumnPattern>,
+    /// A mask has this many asterisks, and a truncated value keeps this many characters.
     pub length: usize,
 }
 
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct HashRule {
+    /// The rule applies to columns that match these patterns.
     pub columns: Vec<ColumnPattern>,
+    /// This is hashed with each value.
     pub salt: Secret,
+    /// This algorithm makes the hash.
     #[serde(default)]
     pub algorithm: Algorithm,
+    /// `"utf8"` gives the hashes of Debezium's `column.mask.hash.v2`, and `"java"` those of `column.mask.hash`.
     #[serde(default)]
     pub input: HashInput,
+    /// The hash is cut to this many characters.
     pub length: Option<NonZeroUsize>,
 }
 
@@ -93,7 +108,6 @@ pub enum Algorithm {
 pub enum HashInput {
     #[default]
     Utf8,
-    /// The string is hashed as Java serialises it, which Debezium's first kind of hash does too.
     Java,
 }
 

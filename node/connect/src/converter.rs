@@ -22,7 +22,6 @@ pub enum Encoding {
     Json,
     Avro,
     String,
-    /// The value must be binary, and is written as it is.
     Bytes,
 }
 

@@ -12,13 +12,14 @@ use crate::sql::{self, Dialect};
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct FilterRule {
+    /// The entry applies to tables that match these patterns.
     tables: Vec<TablePattern>,
-    /// The sink holds only the rows for which this is true.
+    /// The sink holds only rows for which this CEL expression is true, such as `region == 'eu'`.
     #[serde(rename = "where")]
     condition: Option<Expression>,
-    /// A copy reads only the rows that meet this condition, which is in the server's SQL. All changes are still sent.
+    /// A copy reads only rows that meet this SQL condition. All changes are still sent.
     copy_where: Option<String>,
-    /// With this, the rule is for all tables but those.
+    /// The entry applies to all tables except those in `tables`.
     #[serde(default)]
     others: bool,
 }

@@ -24,8 +24,11 @@ const SESSION_NAME: &str = "tailrace";
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct IamConfig {
+    /// The Kafka cluster is in this AWS region.
     region: String,
+    /// Tailrace assumes this AWS role.
     role_arn: Option<String>,
+    /// A new token is signed this often, up to `"10m"`.
     #[serde(default = "default_refresh", with = "humantime_serde")]
     #[schemars(with = "String")]
     token_refresh: Duration,

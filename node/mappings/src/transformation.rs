@@ -1,6 +1,6 @@
 //! Transformation rules rename schemas, tables and columns, and remove and add columns.
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::added_column::{AddedColumn, AddedType};
@@ -216,7 +216,7 @@ impl Action {
 }
 
 /// A column filter says which columns a before image holds.
-#[derive(Debug, Clone, Copy, Default, Deserialize, schemars::JsonSchema)]
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum ColumnFilter {
     #[default]

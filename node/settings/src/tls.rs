@@ -3,18 +3,23 @@
 use std::path::PathBuf;
 
 use schemars::JsonSchema;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct Tls {
+    /// This says whether TLS is required and what is verified, as MySQL's `--ssl-mode` does.
     pub mode: TlsMode,
+    /// This PEM file replaces the public certificate authorities in the `verify` modes. The server's certificate needs
+    /// a subjectAltName.
     pub ca_file: Option<PathBuf>,
+    /// This PEM file holds a client certificate.
     pub cert_file: Option<PathBuf>,
+    /// This PEM file holds that certificate's key.
     pub key_file: Option<PathBuf>,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum TlsMode {
     Disabled,

@@ -8,18 +8,18 @@ use tailrace_shadow::Comparison;
 
 #[derive(clap::Args)]
 pub struct CompareArgs {
-    /// The trial's pipeline file
+    /// Read the trial's pipeline from this file
     file: PathBuf,
-    /// The label that `import --beside` was given
+    /// Give the label that `import --beside` was given
     #[arg(long, value_name = "LABEL")]
     beside: String,
-    /// How many of each topic's newest records to read
+    /// Read this many of each topic's newest records
     #[arg(long, default_value = "20000", value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
     records: u32,
-    /// How far one may be behind the other; a record is not missing if it is this close to the start or the end
+    /// Do not count a record as missing if it is this close to the start or the end
     #[arg(long, default_value = "10s", value_name = "DURATION", value_parser = humantime::parse_duration)]
     margin: Duration,
-    /// Print the result as JSON
+    /// Print JSON, for scripts
     #[arg(long)]
     json: bool,
 }

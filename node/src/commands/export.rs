@@ -10,12 +10,12 @@ use crate::wiring::REGISTRY;
 
 #[derive(clap::Args)]
 pub struct ExportArgs {
-    /// A paused pipeline
+    /// Name a paused pipeline
     pipeline: String,
-    /// The shard to give back, if the source has several: each is one connector's
+    /// Export this shard, if the source has several. Each becomes one connector
     #[arg(long)]
     shard: Option<String>,
-    /// The connector's topic.prefix [default: the pipeline's, if it has one shard]
+    /// Use this as the connector's topic.prefix [default: the pipeline's, if it has one shard]
     #[arg(long, value_name = "PREFIX")]
     topic_prefix: Option<String>,
     #[command(flatten)]

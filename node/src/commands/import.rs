@@ -16,23 +16,23 @@ const TIME_TO_STOP: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
 pub struct ImportArgs {
-    /// Connectors as JSON, .properties, YAML, Terraform or a script, with their offsets and their worker's settings; the URL of Kafka Connect
-    /// or of one connector; or the JSON of DMS tasks and endpoints
+    /// Read these connectors (as JSON, .properties, YAML, Terraform or a script) with their offsets and worker's
+    /// settings, this URL of Kafka Connect, or this JSON of DMS tasks and endpoints
     #[arg(required = true, value_name = "FILE|URL")]
     inputs: Vec<PathBuf>,
-    /// Take only the connectors or tasks of this name, in which * is any run of characters
+    /// Take only the connectors or tasks of this name, where * is any text
     #[arg(long, value_name = "NAME")]
     only: Vec<String>,
-    /// The pipeline's name [default: the connector's or the task's]
+    /// Give the pipeline this name [default: the connector's or the task's]
     #[arg(long)]
     name: Option<String>,
-    /// Kafka's brokers [default: the worker's, or else those that the connector names]
+    /// Use these Kafka brokers [default: the worker's, or else the connector's]
     #[arg(long, value_name = "HOST:PORT,...")]
     brokers: Option<String>,
-    /// Import as if each had this setting
+    /// Import as if each connector had this setting
     #[arg(long, value_name = "KEY=VALUE", value_parser = setting)]
     set: Vec<(String, String)>,
-    /// Import as if none had this setting, in which * is any run of characters
+    /// Import as if no connector had this setting, where * is any text
     #[arg(long, value_name = "KEY")]
     unset: Vec<String>,
     /// Write to topics of this prefix, in place of each Debezium connector's own

@@ -10,14 +10,14 @@ use crate::wiring::REGISTRY;
 
 #[derive(clap::Args)]
 pub struct InitArgs {
-    #[arg(help = format!("{}. Leave out MySQL's database to take all of them", url_usages(&REGISTRY)))]
+    #[arg(help = format!("Look at {}. Leave out MySQL's database to take all of them. MYSQL_PASSWORD or PGPASSWORD may hold the password", url_usages(&REGISTRY)))]
     url: String,
-    /// The pipeline's name [default: the database's, if there is one; some sinks add a suffix]
+    /// Give the pipeline this name [default: made from the database's]
     #[arg(long)]
     name: Option<String>,
     #[command(flatten)]
     sink: SinkChoice,
-    /// The records' format [default: the sink's usual one]
+    /// Write records in this format [default: the sink's usual one]
     #[arg(long, value_name = "TYPE", value_parser = PossibleValuesParser::new(REGISTRY.formats.iter().map(|it| it.name)))]
     format: Option<String>,
 }
@@ -32,7 +32,7 @@ impl clap::Args for SinkChoice {
     fn augment_args(command: Command) -> Command {
         let types: Vec<_> = REGISTRY.sinks.iter().map(|sink| sink.name).collect();
         let help = format!(
-            "Where to write; TYPE is one of {} [default: {DEFAULT_SINK}]",
+            "Write to this sink, such as kinesis://orders. TYPE is one of {} [default: {DEFAULT_SINK}]",
             types.join(", ")
         );
         let mut flags = vec![Arg::new("sink").long("sink").value_name("TYPE://PLACE").help(help)];

@@ -14,14 +14,15 @@ static ENDS_WITH_STDOUT: AtomicBool = AtomicBool::new(false);
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum LogFormat {
+    /// Write lines for people to read
     Text,
-    /// One object a line, with timestamp, level and message
+    /// Write one object a line, with timestamp, level and message
     Json,
 }
 
 #[derive(clap::Args)]
 pub struct LogArgs {
-    /// The form of the log on stderr, which TAILRACE_LOG filters
+    /// Write the log to stderr in this form. TAILRACE_LOG sets its level, such as debug
     #[arg(long, env = "TAILRACE_LOG_FORMAT", default_value = "text", value_name = "FORMAT")]
     log_format: LogFormat,
 }

@@ -3,37 +3,51 @@
 use std::path::PathBuf;
 
 use schemars::JsonSchema;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use tailrace_settings::{Secret, Template};
 
 #[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct RegistryConfig {
+    /// The registry has this API. Apicurio's is version 2.
     #[serde(rename = "type")]
     pub api: Api,
-    /// Several addresses have commas between them, and are tried in turn.
+    /// The registry is at this address, or at several with commas between them. Glue needs none.
     pub url: Option<String>,
+    /// Tailrace signs in as this user.
     pub user: Option<Template>,
+    /// The user has this password.
     pub password: Secret,
+    /// This bearer token replaces `user` and `password`.
     pub token: Option<Secret>,
+    /// This PEM file replaces the public certificate authorities.
     pub ca_file: Option<PathBuf>,
+    /// This PEM file holds a client certificate.
     pub cert_file: Option<PathBuf>,
+    /// This PEM file holds that certificate's key.
     pub key_file: Option<PathBuf>,
+    /// Subjects are named after the topic, the record's schema, or both.
     pub subjects: Subjects,
-    /// By default, a schema that the registry lacks is registered.
+    /// Tailrace registers the schemas that a subject lacks.
+    #[schemars(extend("default" = true))]
     pub auto_register: Option<bool>,
-    /// This is the name of a registry in Glue, or of a group in Apicurio.
+    /// This names the registry in Glue, or the group in Apicurio.
     pub name: Option<String>,
-    /// The schemas of keys are kept under this name in place of `name`.
+    /// Keys' schemas use this in place of `name`. Set it for Glue, which names schemas by topic alone.
     pub key_name: Option<String>,
-    /// A schema that is new to Glue gets this rule.
+    /// New schemas in Glue get this compatibility rule.
+    #[schemars(extend("default" = "BACKWARD"))]
     pub compatibility: Option<String>,
+    /// With Apicurio, a record carries its schema's id in this form. `verify` cannot read ids in headers.
+    #[schemars(extend("default" = "headers"))]
     pub framing: Option<Framing>,
+    /// Glue is in this AWS region.
     pub region: Option<String>,
+    /// Tailrace assumes this role for Glue.
     pub role_arn: Option<String>,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Api {
     #[default]
@@ -42,7 +56,7 @@ pub enum Api {
     Glue,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Subjects {
     #[default]

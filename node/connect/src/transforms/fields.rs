@@ -13,8 +13,10 @@ use crate::data::{ConnectRecord, Data, Header, Schema};
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ExtractField {
+    /// The transform works on this part of the record.
     #[serde(default)]
     part: Part,
+    /// This field is kept.
     field: String,
 }
 
@@ -28,11 +30,17 @@ impl ExtractField {
 #[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct InsertField {
+    /// The transform works on this part of the record.
     part: Part,
+    /// This field gets the topic.
     topic_field: Option<String>,
+    /// This field gets the partition.
     partition_field: Option<String>,
+    /// This field gets the record's time.
     timestamp_field: Option<String>,
+    /// This field gets `static_value`.
     static_field: Option<String>,
+    /// This text goes into `static_field`.
     static_value: String,
 }
 
@@ -87,9 +95,13 @@ fn required(schema: &Schema) -> Schema {
 #[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct ReplaceField {
+    /// The transform works on this part of the record.
     part: Part,
+    /// Only these fields are kept.
     include: Vec<String>,
+    /// These fields are removed.
     exclude: Vec<String>,
+    /// Fields are renamed, as in `{ old = "new" }`.
     rename: BTreeMap<String, String>,
 }
 
@@ -109,6 +121,7 @@ impl ReplaceField {
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ValueToKey {
+    /// These fields form the key.
     fields: Vec<String>,
 }
 
@@ -128,11 +141,12 @@ impl ValueToKey {
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct HeaderFrom {
+    /// The transform works on this part of the record.
     #[serde(default)]
     part: Part,
-    /// Each field maps to its header.
+    /// Fields become headers, as in `{ field = "header" }`.
     headers: Map,
-    /// The fields are removed.
+    /// The fields are then removed.
     #[serde(default, rename = "move")]
     moves: bool,
 }
@@ -165,8 +179,11 @@ impl HeaderFrom {
 #[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct SetSchema {
+    /// The transform works on this part of the record.
     part: Part,
+    /// The schema gets this name.
     name: Option<String>,
+    /// The schema gets this version.
     version: Option<i64>,
 }
 

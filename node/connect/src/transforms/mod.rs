@@ -7,7 +7,7 @@ mod routing;
 mod unwrap;
 
 use schemars::JsonSchema;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use tailrace_settings::WholeRegex;
 pub use unwrap::Deletes;
@@ -20,7 +20,7 @@ use crate::data::{ConnectRecord, Data, Header};
 pub struct Transform {
     #[serde(flatten)]
     action: Action,
-    /// The transform passes over the records that do not meet this.
+    /// The transform applies only to records that meet all of these conditions.
     when: Option<Predicate>,
 }
 
@@ -39,20 +39,43 @@ impl TryFrom<Map<String, Value>> for Transform {
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(tag = "type", rename_all = "snake_case", deny_unknown_fields)]
 enum Action {
+    /// Each inserted row of an outbox table becomes one event, as with Debezium's `EventRouter`.
     Outbox(Box<outbox::Outbox>),
+    /// The row replaces its envelope, as with `ExtractNewRecordState`.
     Unwrap(unwrap::Unwrap),
+    /// One field replaces the whole key or value.
     ExtractField(fields::ExtractField),
+    /// Fields are added. A name that ends in `!` makes a required field.
     InsertField(fields::InsertField),
+    /// Fields are removed or renamed.
     ReplaceField(fields::ReplaceField),
+    /// A new key is made from the value.
     ValueToKey(fields::ValueToKey),
+    /// Fields are copied to headers.
     HeaderFrom(fields::HeaderFrom),
+    /// The schema's name or version is replaced.
     SetSchema(fields::SetSchema),
-    InsertHeader { header: String, value: String },
-    DropHeaders { headers: Vec<String> },
+    /// A fixed header is added.
+    InsertHeader {
+        /// The header has this name.
+        header: String,
+        /// The header has this value.
+        value: String,
+    },
+    /// Headers are removed.
+    DropHeaders {
+        /// These headers are removed.
+        headers: Vec<String>,
+    },
+    /// Topics are renamed.
     RegexRouter(routing::RegexRouter),
+    /// A field's value becomes the topic.
     ExtractTopic(routing::ExtractTopic),
+    /// An expression chooses the topic.
     Route(routing::Route),
+    /// An expression chooses the records to keep.
     Filter(routing::Filter),
+    /// Records are dropped. Choose them with `when`.
     Drop {},
 }
 
@@ -60,9 +83,13 @@ enum Action {
 #[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 struct Predicate {
+    /// The topic must match this regular expression.
     topic: Option<WholeRegex>,
+    /// The record must have this header.
     header: Option<String>,
+    /// The record must be a tombstone.
     tombstone: bool,
+    /// The result is reversed.
     negate: bool,
 }
 
@@ -76,7 +103,7 @@ impl Predicate {
     }
 }
 
-#[derive(Debug, Clone, Copy, Default, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 enum Part {
     Key,

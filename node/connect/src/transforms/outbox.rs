@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use schemars::JsonSchema;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use tailrace_settings::WholeRegex;
 
 use super::payload::expand;
@@ -13,26 +13,37 @@ use crate::text::java_string;
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct Outbox {
+    /// This column gives the header `id`.
     id: String,
+    /// This column gives the key.
     key: String,
+    /// This column gives the value.
     payload: String,
-    /// Without this column, a record has the time at which it was read.
+    /// This column gives the record's time.
     timestamp: Option<String>,
+    /// This column gives the schema's version.
     schema_version: Option<String>,
+    /// This column chooses the topic.
     route_by: String,
+    /// This is matched against that column's value.
     regex: WholeRegex,
+    /// This names the topic, with the groups of `regex`.
     topic: String,
+    /// A JSON payload becomes a structure.
     expand_json: bool,
-    /// An expanded payload keeps its members that are null.
+    /// An expanded payload keeps its null members.
     keep_nulls: bool,
+    /// These add columns, each as `COLUMN:header`, `COLUMN:envelope` or `COLUMN:partition`, with an optional `:ALIAS`.
     fields: Vec<Placement>,
-    /// A column of `fields` that the table lacks is left out.
+    /// A column of `fields` may be missing.
     skip_missing: bool,
+    /// An empty payload makes a tombstone.
     tombstone_on_empty_payload: bool,
+    /// An update makes no event. It logs a warning or stops the task.
     updates: Updates,
 }
 
-#[derive(Debug, Clone, Copy, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Copy, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 enum Updates {
     Warn,

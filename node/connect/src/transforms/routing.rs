@@ -1,7 +1,7 @@
 //! These transforms choose a record's topic, or drop it.
 
 use schemars::JsonSchema;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tailrace_filter::{Evaluator, Expression};
 use tailrace_settings::WholeRegex;
@@ -13,7 +13,9 @@ use crate::text::java_string;
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct RegexRouter {
+    /// The whole topic must match this regular expression.
     regex: WholeRegex,
+    /// This is the new topic, where `$1` is the first group.
     topic: String,
 }
 
@@ -28,10 +30,11 @@ impl RegexRouter {
 #[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct ExtractTopic {
+    /// The transform works on this part of the record.
     part: Part,
-    /// Without a field, the whole key or value names the topic.
+    /// This field names the topic. Without it, the whole part does.
     field: Option<String>,
-    /// A record that names no topic stays in its own.
+    /// A record that names no topic stays where it is.
     skip_missing: bool,
 }
 
@@ -51,7 +54,7 @@ impl ExtractTopic {
     }
 }
 
-#[derive(Debug, Clone, Copy, Default, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 enum Tombstones {
     #[default]
@@ -80,7 +83,9 @@ impl Tombstones {
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Filter {
+    /// This CEL expression over `key`, `value` and `topic` must be true.
     keep: Expression,
+    /// This says what happens to tombstones.
     #[serde(default)]
     tombstones: Tombstones,
 }
@@ -96,8 +101,9 @@ impl Filter {
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Route {
-    /// A record for which this gives null stays in its topic.
+    /// This CEL expression over `key`, `value` and `topic` gives the topic. Null keeps the old one.
     topic: Expression,
+    /// This says what happens to tombstones.
     #[serde(default)]
     tombstones: Tombstones,
 }

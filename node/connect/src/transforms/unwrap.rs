@@ -3,21 +3,26 @@
 use std::sync::Arc;
 
 use schemars::JsonSchema;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use crate::data::{ConnectRecord, Data, Header, Schema};
 
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct Unwrap {
+    /// A delete becomes a tombstone, is dropped, or is rewritten as the old row with the field `__deleted`.
     deletes: Deletes,
+    /// These fields of the envelope are added, such as `"op"`, `"source.ts_ms"` or `"table:new_name"`.
     fields: Vec<String>,
+    /// Added fields start with this.
     field_prefix: String,
+    /// These fields of the envelope become headers.
     headers: Vec<String>,
+    /// Added headers start with this.
     header_prefix: String,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Deletes {
     #[default]

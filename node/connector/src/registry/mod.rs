@@ -2,7 +2,8 @@
 //! struct that reads its section of the pipeline file, and the binary lists one entry for it in the [`Registry`].
 //!
 //! That struct denies unknown keys, holds a [`TypeKey`](tailrace_settings::TypeKey) under `type`, and keeps each
-//! password in a [`Secret`](tailrace_settings::Secret). Its JSON Schema and its redaction follow from that.
+//! password in a [`Secret`](tailrace_settings::Secret). Its JSON Schema and its redaction follow from that, and its
+//! fields' comments become the schema's descriptions and the manual's reference.
 
 mod format;
 mod sink;
@@ -51,6 +52,10 @@ impl Registry {
 
 fn schema_with_type<T: JsonSchema>(name: &str) -> Value {
     let mut schema = schema_of::<T>();
-    schema["properties"]["type"] = serde_json::json!({ "type": "string", "const": name });
+    schema["properties"]["type"] = serde_json::json!({
+        "description": "The type decides which other keys the section takes.",
+        "type": "string",
+        "const": name,
+    });
     schema
 }

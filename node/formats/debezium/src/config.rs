@@ -24,43 +24,72 @@ config_with_rules! {
     pub struct DebeziumConfig {
         #[serde(rename = "type")]
         _type: TypeKey,
+        /// The names of topics and schemas start with this. By default it is the pipeline's name.
         pub(crate) topic_prefix: Option<String>,
-        /// The records and their schemas name this one of Debezium's connectors.
+        /// Records and their schemas name this Debezium connector. By default it is the source's type.
         pub(crate) connector: Option<ConnectorName>,
+        /// This separates the parts of a topic's name.
+        #[schemars(extend("default" = "."))]
         pub(crate) topic_delimiter: Option<String>,
+        /// Values have this encoding. Avro needs `registry`.
         pub(crate) encoding: Encoding,
-        /// Keys have the encoding of values unless this says otherwise.
+        /// Keys have this encoding, by default that of values.
         pub(crate) key_encoding: Option<Encoding>,
+        /// This registry keeps the Avro schemas.
         pub(crate) registry: Option<RegistryConfig>,
-        /// The names of JSON's schemas are made legal in Avro.
+        /// The names of JSON schemas are made legal in Avro.
         pub(crate) avro_names: bool,
+        /// Each JSON key includes its schema.
         pub(crate) key_schemas: bool,
+        /// Each JSON value includes its schema.
         pub(crate) value_schemas: bool,
+        /// Decimals are exact bytes, doubles or strings, as in Debezium's `decimal.handling.mode`.
         pub(crate) decimals: Decimals,
+        /// `BIGINT UNSIGNED` is a plain number or an exact decimal, as in `bigint.unsigned.handling.mode`.
         pub(crate) unsigned_bigints: UnsignedBigints,
+        /// This sets the unit or form of times, as in `time.precision.mode`. `"adaptive"` goes by each column's
+        /// precision.
         pub(crate) times: Times,
+        /// PostgreSQL's intervals are microseconds or text, as in `interval.handling.mode`.
         pub(crate) intervals: Intervals,
+        /// Binary values are bytes, which JSON shows as Base64, or text in this encoding, as in `binary.handling.mode`.
         pub(crate) binary: Binary,
     } + RulesConfig + {
+        /// Records' keys show hidden columns as they are.
         pub(crate) unmasked_keys: bool,
+        /// Each entry replaces the primary key in some tables' records. A table's first entry applies.
         pub(crate) keys: Vec<KeyRule>,
+        /// This field of each key holds the shard: `true` means `__shard`, and `false` declares that shards share no
+        /// keys. A new pipeline gets `__shard` unless it lists exactly one shard.
         pub(crate) shard_key_field: ShardKey,
+        /// These operations are not sent.
         pub(crate) skip: SkippedOperations,
+        /// A tombstone follows each delete.
         pub(crate) tombstones: OnByDefault,
+        /// Each entry renames or merges topics. A table's first matching route applies.
         pub(crate) routes: Vec<RouteRule>,
+        /// With this table, a value is the row itself, without Debezium's envelope.
         pub(crate) flatten: Option<Flatten>,
+        /// Copied rows have the `op` `c` in place of `r`.
         pub(crate) reads_as_inserts: bool,
+        /// These reshape records in order, after routes and flattening. They rule out `verify` and repair by
+        /// differences.
         pub(crate) transforms: Vec<Transform>,
+        /// The heartbeat topic's name starts with this.
+        #[schemars(extend("default" = "__debezium-heartbeat"))]
         pub(crate) heartbeat_prefix: Option<String>,
+        /// Each shard sends a heartbeat record this often.
         #[serde(with = "humantime_serde")]
         #[schemars(with = "String")]
         pub(crate) heartbeat_interval: Option<Duration>,
+        /// Each transaction's start and end go to the topic `<prefix>.transaction`.
         pub(crate) transactions: bool,
+        /// DDL statements go to the topic `<prefix>`.
         pub(crate) schema_changes: bool,
     }
 }
 
-#[derive(Debug, Clone, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(transparent)]
 pub struct SkippedOperations(pub Vec<Operation>);
 
@@ -70,7 +99,7 @@ impl Default for SkippedOperations {
     }
 }
 
-#[derive(Debug, Clone, Copy, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Copy, Serialize, Deserialize, JsonSchema)]
 #[serde(transparent)]
 pub struct OnByDefault(pub bool);
 
@@ -135,7 +164,7 @@ pub enum Binary {
     Hex,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Intervals {
     #[default]
@@ -143,7 +172,7 @@ pub enum Intervals {
     String,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Operation {
     Insert,
@@ -169,17 +198,24 @@ impl Operation {
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct KeyRule {
+    /// The entry applies to tables that match these patterns.
     pub tables: Vec<TablePattern>,
+    /// These columns form the key. Repair and `verify` need it to be unique.
     pub columns: Vec<String>,
 }
 
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct Flatten {
+    /// A delete becomes a tombstone, is dropped, or is rewritten as the old row with the field `__deleted`.
     pub deletes: Deletes,
+    /// These fields of the envelope are added, such as `"op"`, `"source.ts_ms"` or `"table:new_name"`.
     pub fields: Vec<AddedField>,
+    /// Added fields start with this.
     pub field_prefix: String,
+    /// These fields of the envelope become headers.
     pub headers: Vec<AddedField>,
+    /// Added headers start with this.
     pub header_prefix: String,
 }
 

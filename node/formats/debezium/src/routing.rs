@@ -14,14 +14,21 @@ const SHARD_PLACEHOLDER: &str = "{shard}";
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct RouteRule {
+    /// The whole topic must match this regular expression.
     regex: WholeRegex,
+    /// This is the new topic, where `$1` is the first group.
     topic: Template,
+    /// Each key gets a field that holds the original topic.
     #[serde(default = "yes")]
     unique_keys: bool,
-    /// Schemas are named after this in place of the new topic.
+    /// Schemas are named after this in place of `topic`. `"$0"` keeps their names.
     schema_name: Option<Template>,
+    /// The key's added field has this name.
+    #[schemars(extend("default" = "__dbz__physicalTableIdentifier"))]
     key_field: Option<String>,
+    /// This replaces `regex` as the source of the groups in `key_value`.
     key_regex: Option<WholeRegex>,
+    /// The key's added field holds this instead. It may use groups and `{shard}`.
     key_value: Option<Template>,
 }
 

@@ -1,7 +1,7 @@
 //! This module reads `[format]` with `type = "dms"`. Each setting may also be spelled as in DMS.
 
 use schemars::JsonSchema;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use tailrace_change::{DataType, TableSchema};
 use tailrace_columns::config_with_rules;
 use tailrace_mappings::ColumnFilter;
@@ -14,42 +14,53 @@ config_with_rules! {
     pub struct DmsConfig {
         #[serde(rename = "type")]
         _type: TypeKey,
+        /// On Kafka, all records go to this topic. By default each table has its own.
         #[serde(alias = "Topic")]
         pub(crate) topic: Option<String>,
+        /// Both forms are one line, and `"json-unformatted"` adds a line break.
         #[serde(alias = "MessageFormat")]
         pub(crate) message_format: MessageFormat,
+        /// Records give their commit time, log position and place in the transaction.
         #[serde(alias = "IncludeTransactionDetails")]
         pub(crate) include_transaction_details: bool,
+        /// Records include `partition-key-value`.
         #[serde(alias = "IncludePartitionValue")]
         pub(crate) include_partition_value: bool,
+        /// A primary key becomes the partition key `schema.table.key`.
         #[serde(alias = "PartitionIncludeSchemaTable")]
         pub(crate) partition_include_schema_table: bool,
+        /// Changes to a table's definition send control records.
         #[serde(alias = "IncludeTableAlterOperations")]
         pub(crate) include_table_alter_operations: bool,
+        /// Control records include the table's definition.
         #[serde(alias = "IncludeControlDetails")]
         pub(crate) include_control_details: bool,
+        /// NULL and empty columns are sent. Otherwise they are left out.
         #[serde(alias = "IncludeNullAndEmpty")]
         pub(crate) include_null_and_empty: bool,
+        /// Binary values lose their `0x`.
         #[serde(alias = "NoHexPrefix")]
         pub(crate) no_hex_prefix: bool,
+        /// PostgreSQL's booleans are JSON booleans, not strings.
         #[serde(alias = "MapBooleanAsBoolean")]
         pub(crate) map_boolean_as_boolean: bool,
-        /// DMS rounds long integers without this setting. Tailrace's are always exact.
+        /// This has no effect, since integers are always exact.
         #[serde(rename = "use_large_integer_value", alias = "UseLargeIntegerValue")]
         _use_large_integer_value: bool,
+        /// With this table, updates include their old values.
         pub(crate) before_image: Option<BeforeImageConfig>,
     } + RulesConfig + {
+        /// Records' keys show hidden columns as they are.
         pub(crate) unmasked_keys: bool,
     }
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum MessageFormat {
     #[default]
     #[serde(alias = "JSON")]
     Json,
-    /// Each record ends with a line break.
     #[serde(alias = "JSON_UNFORMATTED")]
     JsonUnformatted,
 }
@@ -58,8 +69,10 @@ pub enum MessageFormat {
 #[schemars(extend("patternProperties" = {"^(FieldName|ColumnFilter)$": {}}, "required" = []))]
 #[serde(deny_unknown_fields)]
 pub struct BeforeImageConfig {
+    /// This field holds the old values. It is required.
     #[serde(alias = "FieldName")]
     pub field_name: String,
+    /// These columns are included. Even `"all"` leaves out JSON, geometry, and medium and long text and blobs.
     #[serde(default, alias = "ColumnFilter")]
     pub column_filter: ColumnFilter,
 }

@@ -14,8 +14,9 @@ use super::sections::capitalised;
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct MappingsSection {
-    /// The commands put the file's text in its place.
+    /// This file holds the rules as JSON.
     file: Option<String>,
+    /// This text holds the rules, in place of `file`.
     json: Option<String>,
 }
 

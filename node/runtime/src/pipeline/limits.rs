@@ -10,16 +10,22 @@ use tailrace_coordinator::Shards;
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct Limits {
+    /// At most this many rows are read each second.
     rows_per_second: Option<NonZeroU64>,
+    /// At most this many decoded bytes are read each second, such as `"50 MiB"`.
     bytes_per_second: Option<ByteRate>,
+    /// These limits apply to each shard.
     each_shard: Limit,
+    /// These limits replace `each_shard` for the named shard.
     shards: BTreeMap<String, Limit>,
 }
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct Limit {
+    /// At most this many rows are read each second.
     rows_per_second: Option<NonZeroU64>,
+    /// At most this many decoded bytes are read each second, such as `"50 MiB"`.
     bytes_per_second: Option<ByteRate>,
 }
 

@@ -3,7 +3,7 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 use schemars::JsonSchema;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use tailrace_change::TableName;
 use tailrace_settings::{SettingValue, TypeKey};
 use wildmatch::WildMatch;
@@ -19,32 +19,49 @@ use crate::store::{Cloud, CloudLocation, ContainerName};
 pub struct IcebergConfig {
     #[serde(rename = "type")]
     _type: TypeKey,
+    /// This is a folder that all nodes share, an `s3://`, `gs://` or `abfss://` address, or a REST catalog's name for
+    /// its warehouse.
     #[serde(default)]
     pub(crate) warehouse: String,
+    /// This says what each table holds.
     #[serde(default)]
     pub(crate) mode: Mode,
+    /// A table with changes is committed this often, from `"100ms"` to `"1h"`.
     #[serde(default = "default_commit_interval", with = "humantime_serde")]
     #[schemars(with = "String")]
     pub(crate) commit_interval: Duration,
-    /// New tables get this format, and with 3 the existing ones are upgraded.
+    /// New tables get this Iceberg format, 2 or 3. With 3, existing tables are upgraded for good.
     #[schemars(range(min = 2, max = 3))]
+    #[schemars(extend("default" = 2))]
     format_version: Option<u8>,
+    /// This renames all tables, as in `"lake.{table}"`. A fixed name merges them.
     pub(crate) table: Option<String>,
+    /// Each row goes to the table of every route that matches it.
     #[serde(default)]
     pub(crate) routes: Vec<Route>,
+    /// New tables are partitioned by these terms: a column, `year(c)`, `month(c)`, `day(c)`, `hour(c)`, `bucket(c, N)`
+    /// or `truncate(c, N)`.
     #[serde(default)]
     partition_by: Vec<PartitionTerm>,
+    /// Tables get these Iceberg properties, such as `write.parquet.compression-codec`.
     #[serde(default)]
     properties: BTreeMap<String, SettingValue>,
+    /// Each entry overrides settings for some Iceberg tables.
     #[serde(default)]
     tables: Vec<TableOptions>,
+    /// This catalog tracks the tables. Without one, the warehouse's folder does.
     pub(crate) catalog: Option<CatalogConfig>,
+    /// These settings apply to S3, Glue and signed requests. Credentials come from AWS's usual chain.
     #[serde(default)]
     pub(crate) aws: AwsConfig,
+    /// These settings apply to Google Cloud Storage.
     #[serde(default)]
     pub(crate) gcs: GcsConfig,
+    /// These settings apply to Azure. Without a key or token, credentials come from the environment or the managed
+    /// identity.
     #[serde(default)]
     pub(crate) azure: AzureConfig,
+    /// Tailrace maintains the tables that it writes.
     #[serde(default)]
     pub(crate) upkeep: Upkeep,
 }
@@ -53,11 +70,13 @@ fn default_commit_interval() -> Duration {
     Duration::from_secs(10)
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Mode {
+    /// The table is a mirror of its source.
     #[default]
     Upsert,
+    /// The table is a log of all changes.
     Append,
 }
 
@@ -65,11 +84,16 @@ pub enum Mode {
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct TableOptions {
+    /// The entry applies to tables that match this `namespace.table`, where `*` is any text.
     name: String,
+    /// This replaces the sink's `partition_by`.
     partition_by: Option<Vec<PartitionTerm>>,
+    /// These columns replace the source's key.
     key: Option<Vec<String>>,
+    /// This replaces the sink's `format_version`.
     #[schemars(range(min = 2, max = 3))]
     format_version: Option<u8>,
+    /// These are added to the sink's `properties`.
     #[serde(default)]
     properties: BTreeMap<String, SettingValue>,
 }
@@ -77,18 +101,23 @@ struct TableOptions {
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct Upkeep {
+    /// Small files are merged, and a file is rewritten when a quarter of its rows are deleted.
     pub compact: bool,
+    /// Small manifests are merged.
     pub merge_manifests: bool,
-    /// By default, snapshots expire only in the tables that Tailrace created.
+    /// Old snapshots and their files are removed. By default this happens only in tables that Tailrace created.
     pub expire_snapshots: Option<bool>,
+    /// This pipeline's unreferenced files are removed.
     pub remove_orphans: bool,
-    /// By default, snapshots are kept for an hour, but no more than a thousand of them.
+    /// Snapshots are kept this long. The default is an hour, but at most about 1,000 snapshots.
     #[serde(with = "humantime_serde")]
     #[schemars(with = "Option<String>")]
     pub keep_snapshots: Option<Duration>,
+    /// A file must be unreferenced this long before it is removed.
     #[serde(with = "humantime_serde")]
     #[schemars(with = "String")]
     pub orphan_age: Duration,
+    /// Data files aim for this size.
     #[schemars(with = "SettingValue")]
     pub file_size: ByteSize,
 }

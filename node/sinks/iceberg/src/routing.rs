@@ -14,11 +14,15 @@ const VALUE: &str = "{value}";
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Route {
+    /// The source's whole `database.table` must match this regular expression.
     source: Option<String>,
+    /// This column's value chooses the route.
     field: Option<String>,
+    /// That whole value must match this regular expression.
     matches: Option<String>,
+    /// Rows go to this table. It may use `{database}`, `{table}`, `{value}` and groups such as `${1}`.
     table: String,
-    /// This puts the whole name in lower case, as the Connect sink's dynamic routing does.
+    /// The table's name is put in lower case.
     #[serde(default)]
     lower_case: bool,
 }

@@ -13,15 +13,23 @@ use tailrace_settings::{SettingValue, TypeKey, WholeRegex};
 pub struct KafkaConfig {
     #[serde(rename = "type")]
     _type: TypeKey,
+    /// Tailrace connects to these brokers, given as `"host:port,host:port"`.
     pub brokers: String,
+    /// This compacted topic holds the checkpoints. By default it is `_tailrace-checkpoints-<name>`.
     pub checkpoint_topic: Option<String>,
+    /// A pointer to each oversized record goes here, and its table goes on as `diverged`. Without this, the table is
+    /// parked.
     pub dead_letter_topic: Option<String>,
+    /// Commits are at least this far apart. A change after a quiet spell does not wait.
     #[serde(default = "default_commit_interval", with = "humantime_serde")]
     #[schemars(with = "String")]
     pub commit_interval: Duration,
+    /// These settings apply to the topics that Tailrace creates.
     #[serde(default)]
     pub topics: NewTopics,
+    /// Tailrace signs in to Amazon MSK with the node's AWS credentials.
     pub msk_iam: Option<IamConfig>,
+    /// These are librdkafka's settings for TLS, SASL and the like, such as `"security.protocol" = "SSL"`.
     #[serde(default)]
     pub client: ClientSettings,
 }
@@ -29,10 +37,14 @@ pub struct KafkaConfig {
 #[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct NewTopics {
+    /// A topic has this many partitions. By default the broker decides.
     pub partitions: Option<std::num::NonZeroU16>,
+    /// A topic has this many replicas. By default the broker decides.
     pub replication: Option<std::num::NonZeroU8>,
+    /// A topic gets these settings, such as `"cleanup.policy" = "compact"`. A table without a key is never compacted.
     #[serde(default)]
     pub settings: BTreeMap<String, SettingValue>,
+    /// Each entry overrides these settings for some topics. A topic's first group applies.
     #[serde(default)]
     groups: Vec<TopicGroup>,
 }
@@ -41,11 +53,16 @@ pub struct NewTopics {
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct TopicGroup {
+    /// The group holds topics that match these regular expressions.
     include: Vec<WholeRegex>,
+    /// Topics that match these are left out.
     #[serde(default)]
     exclude: Vec<WholeRegex>,
+    /// This replaces `topics.partitions`.
     partitions: Option<std::num::NonZeroU16>,
+    /// This replaces `topics.replication`.
     replication: Option<std::num::NonZeroU8>,
+    /// These replace all of `topics.settings`, even when empty.
     #[serde(default)]
     settings: BTreeMap<String, SettingValue>,
 }

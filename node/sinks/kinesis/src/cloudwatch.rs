@@ -22,14 +22,17 @@ const FAILING: &str = "its metrics cannot be sent to CloudWatch";
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct CloudWatchConfig {
+    /// The metrics go into this namespace.
     namespace: String,
     /// This is the dimension `ReplicationInstanceIdentifier`, by default the pipeline's name.
     instance: Option<String>,
-    /// Each shard has this `ReplicationTaskIdentifier`, by default its name.
+    /// This gives each shard's `ReplicationTaskIdentifier`, by default the shard's name.
     tasks: BTreeMap<String, String>,
+    /// Metrics are sent this often.
     #[serde(with = "humantime_serde")]
     #[schemars(with = "String")]
     interval: Duration,
+    /// This URL replaces CloudWatch's own.
     endpoint: Option<String>,
 }
 

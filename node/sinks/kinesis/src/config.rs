@@ -3,7 +3,7 @@
 use std::num::NonZeroU8;
 
 use schemars::JsonSchema;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use tailrace_settings::TypeKey;
 
 use crate::cloudwatch::CloudWatchConfig;
@@ -15,34 +15,46 @@ use crate::cloudwatch::CloudWatchConfig;
 pub struct KinesisConfig {
     #[serde(rename = "type")]
     _type: TypeKey,
-    /// The stream is given by its name or its ARN.
+    /// This is the name or ARN of an existing stream.
     pub(crate) stream: String,
+    /// The stream is in this region. By default the ARN or AWS's usual chain gives it.
     pub(crate) region: Option<String>,
+    /// This URL replaces Kinesis's own.
     pub(crate) endpoint: Option<String>,
+    /// Tailrace assumes this role, with credentials from AWS's usual chain.
     pub(crate) role_arn: Option<String>,
+    /// A record that is too large parks its table, stops the task, or is replaced by a pointer.
     #[serde(default)]
     pub(crate) oversized: Oversized,
     /// Repair and `verify` may read the stream.
     #[serde(default = "yes")]
     pub(crate) read_back: bool,
+    /// With this table, DMS's metrics go to CloudWatch.
     pub(crate) cloudwatch: Option<CloudWatchConfig>,
+    /// This caps `source.copy.connections`. In this and DMS's other caps, 0 means no cap.
     #[serde(default, alias = "MaxFullLoadSubTasks")]
     max_full_load_sub_tasks: u8,
+    /// This caps a node's concurrent calls during a copy.
     #[serde(default, alias = "ParallelLoadThreads")]
     parallel_load_threads: u16,
+    /// This caps a call's records during a copy.
     #[serde(default, alias = "ParallelLoadQueuesPerThread")]
     parallel_load_queues_per_thread: u16,
+    /// This caps each queue's waiting records during a copy.
     #[serde(default, alias = "ParallelLoadBufferSize")]
     parallel_load_buffer_size: u16,
+    /// This caps a node's concurrent calls while streaming.
     #[serde(default, alias = "ParallelApplyThreads")]
     parallel_apply_threads: u16,
+    /// This caps a call's records while streaming.
     #[serde(default, alias = "ParallelApplyQueuesPerThread")]
     parallel_apply_queues_per_thread: u16,
+    /// This caps each queue's waiting records while streaming.
     #[serde(default, alias = "ParallelApplyBufferSize")]
     parallel_apply_buffer_size: u16,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Oversized {
     #[default]

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use schemars::JsonSchema;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use tailrace_avro::{Registry, RegistryConfig};
 use tailrace_change::TableName;
 use tailrace_connector::UnusedColumns;
@@ -28,38 +28,47 @@ pub struct KafkaSourceConfig {
     pub(crate) unused_columns: UnusedColumns,
     #[serde(skip)]
     pub(crate) is_mirrored: bool,
+    /// Tailrace connects to these brokers, given as `"host:port,host:port"`.
     pub(crate) brokers: String,
+    /// Topics that match these patterns are read. `*` is any text, and slashes enclose a regular expression.
     pub(crate) topics: Vec<NamePattern>,
-    /// A task with no checkpoint starts at these offsets, which are given by topic and then by partition.
+    /// A task without a checkpoint starts at these offsets, as in `{ "orders" = { 0 = 7, 1 = 9 } }`.
     #[serde(default)]
     start_at: BTreeMap<String, BTreeMap<String, i64>>,
+    /// Unreadable records go to this existing topic, and their tables become `diverged`. Without this, they stop the
+    /// task.
     pub(crate) dead_letter_topic: Option<String>,
-    /// These types serve records without schemas. They are given by pattern of table and then by column.
+    /// This declares column types for records without schemas, as in `{ "shop.order*" = { total = "decimal(12,2)" } }`.
     #[serde(default)]
     types: BTreeMap<String, BTreeMap<String, ColumnType>>,
-    /// With this, a column that nothing else gives a type is typed by its JSON.
+    /// A column of unknown type is typed by its first value. Otherwise its table is parked.
     #[serde(default)]
     pub(crate) guess_types: bool,
-    /// This is Debezium's `unavailable.value.placeholder`.
+    /// Debezium writes this in place of an unchanged large value.
     #[serde(default, rename = "unavailable_value")]
     #[schemars(with = "String")]
+    #[schemars(extend("default" = "__debezium_unavailable_value"))]
     pub(crate) placeholder: Placeholder,
-    /// This is Debezium's `decimal.handling.mode`. It must be given, since `"1234"` is both a number and Base64.
+    /// Records without schemas were written with this `decimal.handling.mode`.
     #[serde(default)]
     pub(crate) decimals: Decimals,
+    /// This registry keeps the Avro schemas.
     pub(crate) registry: Option<RegistryConfig>,
     #[serde(skip)]
     pub(crate) opened_registry: Option<Arc<Registry>>,
+    /// With this table, records are plain rows, without Debezium's envelope.
     pub(crate) flattened: Option<Flattened>,
-    /// With this, a field that the sink's table has no column for is left out.
+    /// A field is left out, with a warning, if its existing table has no column for it.
     #[serde(default)]
     pub(crate) only_known_columns: bool,
+    /// Tailrace signs in to Amazon MSK with the node's AWS credentials.
     msk_iam: Option<IamConfig>,
+    /// These are librdkafka's settings for TLS, SASL and the like, such as `"security.protocol" = "SSL"`.
     #[serde(default)]
     client: ClientSettings,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Decimals {
     #[default]

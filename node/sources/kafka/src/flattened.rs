@@ -18,12 +18,17 @@ const DEFAULT_DATABASE: &str = "kafka";
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct Flattened {
+    /// A row is deleted if this field is `d` or `D`.
     operation_field: String,
+    /// A row is deleted if this field is true.
     deleted_field: String,
     /// A tombstone deletes its key's row from a mirror.
     pub tombstones: bool,
+    /// This added column holds the record's topic.
     topic_field: Option<String>,
+    /// This added column holds the record's partition.
     partition_field: Option<String>,
+    /// This added column holds the record's offset.
     offset_field: Option<String>,
 }
 

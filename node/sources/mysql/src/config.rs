@@ -20,32 +20,46 @@ pub struct MysqlConfig {
     #[serde(rename = "topology")]
     #[schemars(skip)]
     _topology: Option<IgnoredAny>,
+    /// Tailrace signs in as this user, who needs `SELECT`, `REPLICATION SLAVE` and `REPLICATION CLIENT`, and on MariaDB
+    /// `REPLICA MONITOR`.
     pub(crate) user: Template,
+    /// The user has this password.
     #[serde(default)]
     pub(crate) password: Secret,
+    /// Tables that match these patterns are captured. A pattern is `database.table`, where `*` is any text, or a
+    /// `/regular expression/`.
     #[serde(default)]
     #[schemars(with = "Vec<String>")]
     pub(crate) tables: Vec<Pattern>,
+    /// Tables that match these patterns are left out.
     #[serde(default)]
     #[schemars(with = "Vec<String>")]
     pub(crate) exclude_tables: Vec<Pattern>,
+    /// `tables` and `exclude_tables` ignore case.
     #[serde(default)]
     ignore_case: bool,
+    /// This says how a task without a checkpoint begins.
     #[serde(default)]
     pub(crate) start: Start,
+    /// This overrides `start` by host, with a GTID set, `FILE:OFFSET`, a time, or a position from DMS or Debezium.
     #[serde(default)]
     #[schemars(with = "serde_json::Map<String, serde_json::Value>")]
     pub(crate) start_at: crate::start::StartAt,
+    /// A task reads this kind of host, and the other kind while none is fit.
     #[serde(default)]
     pub(crate) prefer: Role,
+    /// A quiet server must show this often that it is alive.
     #[serde(default = "seconds::<1>", with = "humantime_serde")]
     #[schemars(with = "String")]
     pub(crate) heartbeat_interval: Duration,
+    /// A connection that is silent this long is replaced. The time doubles while that brings no progress.
     #[serde(default = "seconds::<5>", with = "humantime_serde")]
     #[schemars(with = "String")]
     pub(crate) read_timeout: Duration,
+    /// This secures the connections to the source.
     #[serde(default)]
     pub(crate) tls: Tls,
+    /// This sets how existing rows are read.
     #[serde(default)]
     pub(crate) copy: CopyOptions,
     /// The sink takes no table without a key.
@@ -66,13 +80,16 @@ fn seconds<const N: u64>() -> Duration {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Start {
+    /// It copies the tables and then follows the log.
     #[default]
     Copy,
+    /// It sends only new changes.
     Latest,
+    /// It starts at the oldest change in the log.
     Earliest,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Role {
     #[default]

@@ -26,30 +26,44 @@ pub struct PostgresConfig {
     #[serde(rename = "topology")]
     #[schemars(skip)]
     _topology: Option<IgnoredAny>,
+    /// Tailrace signs in as this role, which needs the right to replicate and to read the tables.
     pub(crate) user: Template,
+    /// The user has this password.
     #[serde(default)]
     pub(crate) password: Secret,
+    /// This database is read on every shard.
     pub(crate) database: String,
+    /// This existing publication must publish all four operations, and filter no rows of captured tables.
     #[serde(default = "usual_publication")]
     pub(crate) publication: String,
+    /// This names the replication slot. By default the name is made from the pipeline, shard and database.
     pub(crate) slot: Option<String>,
+    /// Tables that match these patterns are captured. A pattern is `schema.table`, where `*` is any text, or a
+    /// `/regular expression/`.
     #[serde(default)]
     #[schemars(with = "Vec<String>")]
     pub(crate) tables: Vec<Pattern>,
+    /// Tables that match these patterns are left out.
     #[serde(default)]
     #[schemars(with = "Vec<String>")]
     pub(crate) exclude_tables: Vec<Pattern>,
+    /// `tables` and `exclude_tables` ignore case.
     #[serde(default)]
     pub(crate) ignore_case: bool,
+    /// This says how a task without a checkpoint begins.
     #[serde(default)]
     pub(crate) start: Start,
+    /// This overrides `start` by shard, with an LSN or Debezium's offset as JSON text. The slot must exist.
     #[serde(default)]
     pub(crate) start_at: BTreeMap<String, String>,
+    /// A connection that is silent this long is replaced.
     #[serde(default = "usual_read_timeout", with = "humantime_serde")]
     #[schemars(with = "String")]
     pub(crate) read_timeout: Duration,
+    /// This secures the connections to the source.
     #[serde(default)]
     pub(crate) tls: Tls,
+    /// This sets how existing rows are read.
     #[serde(default)]
     pub(crate) copy: CopyOptions,
     #[serde(skip)]
@@ -78,9 +92,12 @@ fn usual_read_timeout() -> Duration {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Start {
+    /// It copies the tables and then follows the log.
     #[default]
     Copy,
+    /// It sends only new changes.
     Latest,
+    /// It starts at the oldest change in the log.
     Earliest,
 }
 

@@ -19,25 +19,36 @@ pub enum CatalogType {
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct CatalogConfig {
+    /// The catalog is of this kind.
     #[serde(rename = "type")]
     pub kind: CatalogType,
+    /// This is a REST catalog's address without `/v1`, or another endpoint for Glue.
     pub uri: Option<String>,
+    /// This is the path prefix for a REST catalog that does not tell its own.
     pub prefix: Option<String>,
+    /// Requests carry this bearer token.
     pub token: Option<Secret>,
+    /// Tailrace signs in as this OAuth2 client.
     pub client_id: Option<Template>,
+    /// The OAuth2 client has this secret.
     pub client_secret: Option<Secret>,
+    /// Tokens come from this address, by default the catalog's own.
     pub oauth2_uri: Option<String>,
+    /// Tokens are requested for this scope.
+    #[schemars(extend("default" = "catalog"))]
     pub scope: Option<String>,
-    /// Requests are signed for this service, such as `glue` or `s3tables`.
+    /// Requests are signed for this AWS service, such as `"glue"` or `"s3tables"`.
     pub sigv4: Option<String>,
+    /// This names a Glue catalog other than the account's own.
     pub catalog_id: Option<String>,
     /// New tables go into this folder if a REST catalog chooses none.
     pub location: Option<String>,
-    /// All of a REST catalog's namespaces lie within this one, whose levels have dots between them.
+    /// This existing namespace of a REST catalog holds all of the pipeline's.
     pub parent_namespace: Option<String>,
-    /// A REST catalog is asked for this kind of access to its store.
+    /// A REST catalog is asked for this access to its store. By default it is asked unless the pipeline has its own
+    /// credentials.
     pub access_delegation: Option<AccessDelegation>,
-    /// These headers go with each request to a REST catalog.
+    /// Each REST request carries these headers, whose values are secrets.
     #[serde(default)]
     pub headers: BTreeMap<String, Secret>,
 }

@@ -7,25 +7,31 @@ use tailrace_settings::Secret;
 #[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct AwsConfig {
+    /// Requests go to this AWS region.
     pub region: Option<String>,
+    /// Tailrace assumes this AWS role.
     pub role_arn: Option<String>,
+    /// This URL replaces S3's own.
     pub s3_endpoint: Option<String>,
 }
 
 #[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct GcsConfig {
-    /// This is the text of a service account's JSON key.
+    /// This is the text of a service account's JSON key. Without it, Google's default credentials are used.
     pub service_account_key: Option<Secret>,
+    /// This URL replaces Google's own.
     pub endpoint: Option<String>,
 }
 
 #[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct AzureConfig {
+    /// Tailrace signs in with this account key.
     pub account_key: Option<Secret>,
+    /// Tailrace signs in with this shared access signature.
     pub sas_token: Option<Secret>,
-    /// This address takes the place of the account's Blob endpoint.
+    /// This URL replaces the account's Blob endpoint.
     pub endpoint: Option<String>,
 }
 

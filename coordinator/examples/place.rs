@@ -13,6 +13,8 @@ fn main() {
     let task = |index| Task {
         pipeline: index * PIPELINES / TASKS,
         preferred_zone: None,
+        // Every pipeline reads the same shards.
+        affinity: Some(index % (TASKS / PIPELINES)),
         node: None,
         is_better_left: false,
     };

@@ -180,7 +180,7 @@ fn wait_for_next_second(server: &MySql) {
     wait::until("a second has passed", || server.value("SELECT UNIX_TIMESTAMP()") != now);
 }
 
-fn reset_statement(server: &MySql) -> &'static str {
+pub fn reset_statement(server: &MySql) -> &'static str {
     let is_old = server.is_mariadb() || testbed::mysql::version() == "8.0";
     if is_old {
         "RESET MASTER"

@@ -16,7 +16,7 @@ use rand::{RngExt, SeedableRng};
 
 use crate::checker::{Expected, Truth};
 use crate::machine;
-use crate::mysql::{MySql, Session, numbers};
+use crate::mysql::{MySql, Session};
 use crate::pipeline::{Pipeline, shard_name};
 
 /// Shard `i` has the keys from `i * KEYS_PER_SHARD + 1` on.
@@ -44,7 +44,7 @@ impl Load {
                  CREATE TABLE ledger (id BIGINT PRIMARY KEY, version BIGINT NOT NULL, marked BIGINT NOT NULL);
                  INSERT INTO ledger SELECT {base} + n, n <= {rows}, n <= {rows} FROM {};
                  INSERT INTO accounts SELECT id, version, HEX(RANDOM_BYTES(16)) FROM ledger WHERE version > 0",
-                numbers(keys)
+                server.numbers(keys)
             ));
         }
         let primaries = servers

@@ -7,6 +7,8 @@
 //! Three things keep tasks still. A move must help even if its source stays at the lowest load of the last window, and
 //! its destination at the highest. A task that has moved stays put for a time that grows with each move. And a node
 //! that has been relieved counts as loaded for such a time after its load has gone, so that it is not filled again.
+//!
+//! Affinity never causes a move or prevents one. It only chooses among destinations that are about equally loaded.
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -25,6 +27,8 @@ const LIGHT: f64 = 0.3;
 /// Another node must be lower by this share of a node's utilization, and the moves must gain the second share.
 const LEAST_GAP: f64 = 0.3;
 const LEAST_GAIN: f64 = 0.15;
+/// Nodes whose utilizations differ by less than this are equally good destinations.
+const ABOUT_EQUAL: f64 = 0.05;
 const FIRST_HOLD: Duration = Duration::from_secs(600);
 const LONGEST_HOLD: Duration = Duration::from_secs(24 * 3600);
 
@@ -39,6 +43,14 @@ pub struct NodeLoad {
 
 /// A sample has the nodes that take tasks, and whose load is known.
 pub type Sample = BTreeMap<NodeId, NodeLoad>;
+
+/// A preference says what speaks for a node as a task's destination, apart from its load.
+#[derive(Clone, Copy)]
+pub struct Preference {
+    pub is_in_zone: bool,
+    /// The node has a task with the same affinity key.
+    pub has_affinity: bool,
+}
 
 #[derive(Clone, Copy)]
 struct Hold {
@@ -168,9 +180,12 @@ impl LoadBalancer {
         });
     }
 
-    /// This method returns tasks with their destinations, and counts the moves as made. `prefers` says whether a node is
-    /// in a task's zone.
-    pub fn plan(&mut self, now: Duration, prefers: impl Fn(&TaskKey, NodeId) -> bool) -> Vec<(TaskKey, NodeId)> {
+    /// This method returns tasks with their destinations, and counts the moves as made.
+    pub fn plan(
+        &mut self,
+        now: Duration,
+        preference: impl Fn(&TaskKey, NodeId) -> Preference,
+    ) -> Vec<(TaskKey, NodeId)> {
         if self.window.front().is_none_or(|(at, _)| *at + WINDOW > now) {
             return Vec::new();
         }
@@ -181,7 +196,7 @@ impl LoadBalancer {
         sources.sort_by(|a, b| levels[b].low.total_cmp(&levels[a].low));
         let mut planned = Vec::new();
         for from in sources {
-            let Some((moves, after)) = self.relieve(from, &levels, mean, now, &prefers) else {
+            let Some((moves, after)) = self.relieve(from, &levels, mean, now, &preference) else {
                 continue;
             };
             levels = after;
@@ -235,7 +250,7 @@ impl LoadBalancer {
         levels: &Levels,
         mean: f64,
         now: Duration,
-        prefers: impl Fn(&TaskKey, NodeId) -> bool,
+        preference: impl Fn(&TaskKey, NodeId) -> Preference,
     ) -> Option<(Vec<(TaskKey, NodeId)>, Levels)> {
         let before = levels[&from];
         if levels.values().all(|other| other.high > before.low * (1.0 - LEAST_GAP)) {
@@ -252,8 +267,10 @@ impl LoadBalancer {
             // A move that only exchanges the two nodes' loads gains nothing.
             let after = levels.iter().map(|(node, it)| (*node, it.high + cores / it.size));
             let fitting = after.filter(|(node, after)| *node != from && *after <= level - share / 4.0);
-            let best = fitting.min_by(|a, b| prefers(task, b.0).cmp(&prefers(task, a.0)).then(a.1.total_cmp(&b.1)));
-            let Some((to, _)) = best else { continue };
+            let choices = fitting.map(|(node, after)| (node, after, preference(task, node)));
+            let Some(to) = best_destination(choices.collect()) else {
+                continue;
+            };
             for (node, change) in [(from, -cores), (to, cores)] {
                 levels.entry(node).and_modify(|it| {
                     it.low += change / it.size;
@@ -268,4 +285,16 @@ impl LoadBalancer {
         let gain = before.low - levels[&from].low + if is_busy { unlisted } else { 0.0 };
         (!moves.is_empty() && gain >= before.low * LEAST_GAIN).then_some((moves, levels))
     }
+}
+
+/// Each choice is a node, with its utilization after the move. The zone counts first, then the load, then affinity.
+fn best_destination(mut choices: Vec<(NodeId, f64, Preference)>) -> Option<NodeId> {
+    if choices.iter().any(|(.., preference)| preference.is_in_zone) {
+        choices.retain(|(.., preference)| preference.is_in_zone);
+    }
+    choices.sort_by(|a, b| a.1.total_cmp(&b.1));
+    let &(least_loaded, lowest, _) = choices.first()?;
+    let mut about_equal = choices.iter().take_while(|(_, after, _)| *after < lowest + ABOUT_EQUAL);
+    let with_affinity = about_equal.find(|(.., preference)| preference.has_affinity);
+    Some(with_affinity.map_or(least_loaded, |(node, ..)| *node))
 }

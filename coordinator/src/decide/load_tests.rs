@@ -1,6 +1,6 @@
 //! These tests run the reconciler for hours against loads that are steady, noisy or flapping.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
 use rand::{RngExt, SeedableRng, rngs::StdRng};
@@ -44,6 +44,24 @@ impl World {
         };
         world.reconcile();
         world
+    }
+
+    /// These tasks get the same affinity key, and no other has any.
+    fn give_affinity(&mut self, tasks: &[usize]) {
+        let mut spec = self.state.pipelines()["p"].spec.clone();
+        Arc::make_mut(&mut spec).affinity = Some(String::new());
+        let mut shards = self.state.shards_of("p");
+        for (_, shard) in shards
+            .values_mut()
+            .enumerate()
+            .filter(|(index, _)| tasks.contains(index))
+        {
+            shard.hosts = vec!["db:3306".into()];
+        }
+        let (name, shards) = ("p".into(), Some(shards));
+        self.state
+            .apply(Command::PutPipeline { name, spec, shards }, 0)
+            .unwrap();
     }
 
     fn owners(&self) -> Vec<NodeId> {
@@ -141,6 +159,25 @@ fn a_burst_that_is_shorter_than_the_window_moves_nothing() {
         }
     };
     assert_eq!(world.run(HOUR, cores), 0);
+}
+
+#[test]
+fn a_hot_task_that_must_move_goes_to_its_companion_unless_that_node_has_more_load() {
+    for (node, companions_cores, is_joined) in [(2, 0.02, true), (3, 0.02, true), (4, 0.02, true), (3, 0.2, false)] {
+        let mut world = World::new(&[2.0; 4], 12);
+        let (hot, companion) = (world.tasks_on(1)[..2].to_vec(), world.tasks_on(node)[0]);
+        world.give_affinity(&[hot[0], hot[1], companion]);
+        assert_eq!(world.run(10 * MINUTE, |_, _| 0.0001), 0, "affinity alone moves nothing");
+        let cores = |task, _| match task {
+            _ if hot.contains(&task) => 0.6,
+            _ if task == companion => companions_cores,
+            _ => 0.0,
+        };
+        world.run(2 * MINUTE, cores);
+        let owners = BTreeSet::from_iter(hot.iter().map(|task| world.owners()[*task]));
+        assert_eq!((owners.len(), owners.contains(&node)), (2, is_joined), "node {node}");
+        assert_eq!((world.run(HOUR, cores), world.unevenness()), (0, 0));
+    }
 }
 
 fn any_sizes() -> impl Strategy<Value = Vec<f64>> {

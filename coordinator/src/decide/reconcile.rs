@@ -5,12 +5,14 @@
 //! by moves that it admits.
 
 use std::{
+    cell::LazyCell,
     collections::{BTreeMap, BTreeSet},
     time::Duration,
 };
 
 use super::{
-    load::{LoadBalancer, Sample},
+    affinity::{self, Numbering, OwnedKeys},
+    load::{LoadBalancer, Preference, Sample},
     placement::{self, Problem},
 };
 use crate::{
@@ -46,14 +48,19 @@ impl Reconciler {
             return;
         }
         self.load.observe(sample, now);
-        let prefers = |key: &TaskKey, node| {
+        // Nearly every sample moves nothing, and then the tasks need not be gone through.
+        let owned_keys = LazyCell::new(|| OwnedKeys::new(state));
+        let preference = |key: &TaskKey, node| {
             let zone = state
                 .tasks()
                 .get(key)
                 .and_then(|task| task.assignment.shard.zone.as_ref());
-            zone.is_some() && zone == state.nodes().get(&node).map(|node| &node.zone)
+            Preference {
+                is_in_zone: zone.is_some() && zone == state.nodes().get(&node).map(|node| &node.zone),
+                has_affinity: owned_keys.has_key_of(node, key),
+            }
         };
-        for (key, to) in self.load.plan(now, prefers) {
+        for (key, to) in self.load.plan(now, preference) {
             let epoch = state.tasks().get(&key).map_or(0, |task| task.assignment.epoch);
             self.wanted.insert(key, WantedMove { epoch, to });
         }
@@ -161,11 +168,11 @@ impl Reconciler {
             nodes.push(*id);
         }
 
-        let mut tasks = Vec::new();
+        let (mut tasks, mut affinities) = (Vec::new(), Numbering::default());
         for (index, (name, pipeline)) in state.pipelines().iter().enumerate() {
             for (key, task) in state
                 .tasks_of(name)
-                .filter(|(key, task)| !pipeline.paused && !task.retired && !state.has_claimed_tombstone(key))
+                .filter(|(key, task)| !pipeline.paused && !task.retired && !state.is_held_back(key))
             {
                 // A task on its way counts as having arrived.
                 let wanted = self.wanted.get(key).map(|wanted| wanted.to);
@@ -180,6 +187,7 @@ impl Reconciler {
                         .zone
                         .as_deref()
                         .and_then(|zone| zones.get(zone).copied()),
+                    affinity: affinity::key_of(pipeline, task).map(|key| affinities.of(key)),
                     node: node.and_then(|node| nodes.binary_search(&node).ok()),
                     is_better_left: node.is_some_and(|node| self.load.is_better_left(key, node)),
                 });

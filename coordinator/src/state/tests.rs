@@ -38,6 +38,7 @@ fn put(name: &str, shards: usize) -> Command {
         fences: true,
         follows_topology: false,
         keeps_server_state: false,
+        affinity: None,
         warnings,
     });
     let shards = (0..shards)

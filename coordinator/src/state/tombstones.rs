@@ -42,6 +42,9 @@ pub(crate) struct Tombstone {
     pub is_due: bool,
     /// A leader may be calling the source.
     pub is_claimed: bool,
+    /// A purge has dealt with it, so it goes when its claim ends.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    is_settled: bool,
 }
 
 impl Pipeline {
@@ -75,6 +78,27 @@ impl ClusterState {
         Some((definition.clone(), tombstone.shard.clone()))
     }
 
+    /// This method returns the definition, the name and the shard of each of the pipeline's tombstones.
+    pub(crate) fn tombstones_of<'a>(&'a self, pipeline: &'a str) -> impl Iterator<Item = (&'a str, &'a str, &'a Shard)> {
+        let from_first = self.tombstones.tasks.range(TaskKey::new(pipeline, "")..);
+        let tombstones = from_first.take_while(move |(key, _)| key.pipeline == pipeline);
+        tombstones.filter_map(move |(key, tombstone)| {
+            let definition = self.tombstones.definitions.get(pipeline)?.get(&tombstone.version)?;
+            Some((&**definition, key.shard.as_str(), &tombstone.shard))
+        })
+    }
+
+    /// A purge has freed these, or given them up. One that is claimed holds its task back until the leader's call has ended.
+    pub(super) fn settle_tombstones(&mut self, pipeline: &str, shards: &[String]) {
+        for key in shards.iter().map(|shard| TaskKey::new(pipeline, shard)) {
+            match self.tombstones.tasks.get_mut(&key) {
+                Some(tombstone) if tombstone.is_claimed => tombstone.is_settled = true,
+                _ => drop(self.tombstones.tasks.remove(&key)),
+            }
+        }
+        self.drop_unused_definitions(pipeline);
+    }
+
     /// This method returns whether deleting the pipeline could leave a tombstone, or make one due.
     pub(crate) fn keeps_server_state(&self, pipeline: &str) -> bool {
         self.tombstones.definitions.contains_key(pipeline)
@@ -105,7 +129,7 @@ impl ClusterState {
                 continue;
             };
             tombstone.is_claimed = false;
-            if is_freed || self.tasks.contains_key(key) {
+            if is_freed || tombstone.is_settled || self.tasks.contains_key(key) {
                 self.tombstones.tasks.remove(key);
             }
             pipelines.insert(&key.pipeline);
@@ -147,6 +171,7 @@ impl ClusterState {
             version,
             is_due: self.pipelines.get(&key.pipeline).is_some_and(|it| it.deleting),
             is_claimed: false,
+            is_settled: false,
         };
         self.tombstones.tasks.insert(key.clone(), tombstone);
     }
@@ -228,6 +253,7 @@ mod tests {
             fences: false,
             follows_topology: false,
             keeps_server_state: true,
+            affinity: None,
             warnings: Vec::new(),
         });
         let shards = Some((0..shards).map(|it| (format!("s{it}"), Shard::default())).collect());

@@ -1,3 +1,5 @@
+use std::collections::BTreeSet;
+
 use proptest::{collection::vec, option, prelude::*, test_runner::RngSeed};
 use tailrace_coordinator::decide::placement::{Problem, Task, solve};
 
@@ -5,10 +7,12 @@ fn any_problem(nodes: usize, tasks: usize) -> impl Strategy<Value = Problem> {
     vec(0..4usize, 1..=nodes).prop_flat_map(move |node_zones| {
         // The lesser of two draws crowds the first nodes, so that most problems are uneven.
         let node = (0..node_zones.len(), 0..node_zones.len()).prop_map(|(a, b)| a.min(b));
-        let task = (0..5usize, option::of(0..5usize), option::weighted(0.8, node)).prop_map(
-            |(pipeline, preferred_zone, node)| Task {
+        let (zone, key) = (option::of(0..5usize), option::of(0..6usize));
+        let task = (0..5usize, zone, key, option::weighted(0.8, node)).prop_map(
+            |(pipeline, preferred_zone, affinity, node)| Task {
                 pipeline,
                 preferred_zone,
+                affinity,
                 node,
                 is_better_left: pipeline == 4,
             },
@@ -26,6 +30,7 @@ fn unplaced(zones: usize, nodes_each: usize, pipelines: &[usize]) -> Problem {
             Task {
                 pipeline,
                 preferred_zone: None,
+                affinity: None,
                 node: None,
                 is_better_left: false
             };
@@ -75,6 +80,28 @@ fn moves(problem: &Problem, solution: &[usize]) -> usize {
         .count()
 }
 
+/// This function adds a pipeline that reads the same shards as all others, and so has the same keys.
+fn add_pipeline(problem: &mut Problem, pipeline: usize, shards: usize) {
+    problem.tasks.extend((0..shards).map(|shard| Task {
+        pipeline,
+        preferred_zone: None,
+        affinity: Some(shard),
+        node: None,
+        is_better_left: false,
+    }));
+}
+
+fn on_same_shards(zones: usize, nodes_each: usize, pipelines: usize, shards: usize) -> Problem {
+    let mut problem = unplaced(zones, nodes_each, &[]);
+    (0..pipelines).for_each(|pipeline| add_pipeline(&mut problem, pipeline, shards));
+    solved(&problem)
+}
+
+/// Each node reads a shard's log once for all of its tasks with that key.
+fn connections(problem: &Problem) -> usize {
+    BTreeSet::from_iter(problem.tasks.iter().map(|task| (task.affinity, task.node))).len()
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
@@ -118,6 +145,52 @@ proptest! {
     }
 
     #[test]
+    fn pipelines_that_are_added_one_by_one_keep_each_shard_on_one_node_and_stay_spread(
+        zones in 1..4usize, each in 1..4usize, shards_each in 1..6usize, pipelines in 1..8usize,
+    ) {
+        let (mut problem, shards) = (unplaced(zones, each, &[]), zones * each * shards_each);
+        for pipeline in 0..pipelines {
+            add_pipeline(&mut problem, pipeline, shards);
+            problem = solved(&problem);
+            prop_assert_eq!((connections(&problem), zone_unevenness(&problem, zones, pipeline)), (shards, 0));
+        }
+    }
+
+    #[test]
+    fn a_joining_node_splits_at_most_one_shard_of_each_other_node(
+        zones in 1..4usize, each in 1..3usize, shards_each in 1..9usize, pipelines in 2..9usize, zone in 0..4usize,
+    ) {
+        let (nodes, shards) = (zones * each, zones * each * shards_each);
+        let mut problem = on_same_shards(zones, each, pipelines, shards);
+        problem.node_zones.push(zone);
+        prop_assert!(connections(&solved(&problem)) <= shards + nodes);
+    }
+
+    #[test]
+    fn a_lost_nodes_shards_are_split_only_where_a_node_fills_up(
+        nodes in 2..7usize, shards_each in 1..9usize, pipelines in 2..9usize,
+    ) {
+        let shards = nodes * shards_each;
+        let mut problem = on_same_shards(1, nodes, pipelines, shards);
+        problem.node_zones.pop();
+        problem.tasks.iter_mut().for_each(|task| task.node = task.node.filter(|node| *node < nodes - 1));
+        prop_assert!(connections(&solved(&problem)) < shards + nodes - 1);
+    }
+
+    #[test]
+    fn a_new_task_misses_its_companions_only_if_their_nodes_are_full(problem in any_problem(8, 60), key in 0..6usize) {
+        let mut problem = solved(&problem);
+        let count = |node| problem.tasks.iter().filter(|task| task.node == Some(node)).count();
+        let fewest = (0..problem.node_zones.len()).map(count).min();
+        let companions = problem.tasks.iter().filter(|task| task.affinity == Some(key));
+        let with_room = Vec::from_iter(companions.filter_map(|task| task.node).filter(|node| Some(count(*node)) == fewest));
+        problem.tasks.push(Task { pipeline: 0, preferred_zone: None, affinity: Some(key), node: None, is_better_left: false });
+        let solution = solve(&problem).unwrap();
+        prop_assert_eq!(moves(&problem, &solution), 0);
+        prop_assert!(with_room.is_empty() || with_room.contains(solution.last().unwrap()));
+    }
+
+    #[test]
     fn a_task_misses_its_zone_only_if_others_that_prefer_it_fill_it(mut problem in any_problem(8, 100)) {
         problem.tasks.iter_mut().for_each(|task| task.node = None);
         let problem = solved(&problem);
@@ -134,6 +207,7 @@ fn a_joining_node_takes_the_tasks_that_prefer_its_zone() {
     let task = |index: usize| Task {
         pipeline: 0,
         preferred_zone: Some(index % 2),
+        affinity: None,
         node: Some(0),
         is_better_left: false,
     };

@@ -49,6 +49,11 @@ impl MemoryQuota {
         self.pool.limit / 2 / self.pool.tasks.load(Relaxed).max(2)
     }
 
+    /// This method returns a new quota of the same pool, for a buffer that belongs to no one task.
+    pub fn sibling(&self) -> Arc<Self> {
+        self.pool.share()
+    }
+
     pub fn held(&self) -> usize {
         self.held.load(Relaxed)
     }
@@ -74,7 +79,8 @@ impl MemoryQuota {
         }
     }
 
-    fn admits(&self, bytes: usize) -> bool {
+    /// This method says whether so many more bytes could be reserved without waiting.
+    pub fn admits(&self, bytes: usize) -> bool {
         let held = self.held();
         let limit = self.pool.limit;
         let may_borrow = held + bytes <= limit / 4 && self.pool.held.load(Relaxed) + bytes <= limit / 2;

@@ -5,9 +5,10 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use tailrace_change::{Error, TableName, TableStatus, now_micros};
+use tailrace_change::{Batch, Error, TableName, TableStatus, now_micros};
 use tokio::sync::oneshot;
 
+use crate::table_counts::{BatchRows, TableCount, TableCounts, rows_by_index};
 use crate::warnings::{self, Warnings};
 use crate::{ParkedTable, Reservation, Source, WarningList};
 
@@ -41,6 +42,8 @@ pub struct Moment {
 pub struct TaskStats {
     /// The source reads this host. It has none between connections.
     pub host: Option<String>,
+    /// So many other tasks read the log over the same connection.
+    pub log_shared_with: usize,
     pub rows_in: u64,
     pub bytes_in: u64,
     pub rows_out: u64,
@@ -84,6 +87,14 @@ pub struct TaskStats {
     pub source_silence: Duration,
 }
 
+impl TaskStats {
+    /// This method says whether the table's changes do not reach the sink.
+    pub fn is_parked(&self, table: &TableName) -> bool {
+        let mut stored = self.tables.iter().filter(|status| status.parked_because.is_some());
+        stored.any(|status| status.table == *table) || self.parked.iter().any(|parked| parked.table == *table)
+    }
+}
+
 #[derive(Default)]
 struct State {
     stats: TaskStats,
@@ -92,6 +103,8 @@ struct State {
     heard: Option<(Instant, Duration)>,
     /// Each open `Ack` was issued at such a time, and its changes had such an age then.
     open_acks: VecDeque<(Instant, Duration)>,
+    issued_acks: u64,
+    table_counts: TableCounts,
     /// An `Ack` of an earlier attempt does not count as open.
     attempt: u64,
     sink_advanced_at: Option<Instant>,
@@ -115,6 +128,10 @@ impl Progress {
 
     pub fn connected(&self, host: &str) {
         self.0.lock().stats.host = Some(host.to_owned());
+    }
+
+    pub fn share_log_with(&self, other_tasks: usize) {
+        self.0.lock().stats.log_shared_with = other_tasks;
     }
 
     /// The source has read up to changes committed at this time, or, with `None`, to the end of its log.
@@ -204,6 +221,28 @@ impl Progress {
         self.0.lock().stats.copying = tables;
     }
 
+    /// The copy has read this many of a table's rows, of about so many.
+    pub fn copied_of_table(&self, table: &TableName, rows: u64, estimate: u64) {
+        self.0.lock().table_counts.set_copied(table, rows, estimate);
+    }
+
+    /// The source has these tables, which are to be listed even if they have no rows.
+    pub fn list_tables<'a>(&self, tables: impl Iterator<Item = &'a TableName>) {
+        self.0.lock().table_counts.list(tables);
+    }
+
+    /// This method returns each table's counts, and the age of the place that the source has reached in its log. Any
+    /// table may have a change just after that place.
+    pub fn table_counts(&self) -> (Vec<TableCount>, Option<Duration>) {
+        let state = self.0.lock();
+        let is_reading = state.stats.host.is_some() && !state.is_throttled && state.open_acks.is_empty();
+        let unread = state
+            .heard
+            .map(|(at, age)| if is_reading { age } else { at.elapsed() + age });
+        let cut_off = state.cut_off_since.map(|since| since.elapsed());
+        (state.table_counts.read(), unread.max(cut_off))
+    }
+
     pub fn resumed_from(&self, position: Option<Arc<str>>, tables: Arc<[TableStatus]>) {
         let stats = &mut self.0.lock().stats;
         stats.position = position;
@@ -219,6 +258,7 @@ impl Progress {
         state.cut_off_since = None;
         state.heard = state.open_acks.front().copied().or(state.heard);
         state.open_acks.clear();
+        state.table_counts.forget_pending();
         state.stats.pending_rows = 0;
         state.stats.bottleneck = None;
         state.attempt += 1;
@@ -276,8 +316,11 @@ impl Progress {
         state.stats.bytes_in += bytes as u64;
         let (heard_at, age) = state.heard.unwrap_or((Instant::now(), Duration::ZERO));
         state.open_acks.push_back((Instant::now(), age + heard_at.elapsed()));
+        state.issued_acks += 1;
         Ack {
             progress: self.clone(),
+            number: state.issued_acks,
+            table_rows: None,
             attempt: state.attempt,
             position,
             caught_up,
@@ -295,6 +338,8 @@ impl Progress {
 /// An `Ack` travels with a batch and holds its memory. The sink completes it, in order, once the batch is durable.
 pub struct Ack {
     progress: Arc<Progress>,
+    number: u64,
+    table_rows: Option<BatchRows>,
     attempt: u64,
     position: Arc<str>,
     caught_up: bool,
@@ -310,6 +355,16 @@ pub struct Ack {
 impl Ack {
     pub(crate) fn carry(&mut self, tables: Arc<[TableStatus]>) {
         self.tables = Some(tables);
+    }
+
+    /// This method counts the batch's rows for each table. Whoever removes rows before the sink calls it again.
+    pub fn count_tables(&mut self, batch: &Batch) {
+        let by_index = rows_by_index(batch);
+        let mut state = self.progress.0.lock();
+        if state.attempt == self.attempt {
+            let age = state.heard.map_or(Duration::ZERO, |(at, age)| at.elapsed() + age);
+            self.table_rows = state.table_counts.open(self.number, batch, by_index, age);
+        }
     }
 
     pub(crate) fn warnings(&self) -> Arc<WarningList> {
@@ -414,8 +469,16 @@ impl Ack {
         state.stats.position = Some(self.position.clone());
         state.stats.caught_up |= self.caught_up;
         state.sink_advanced_at = Some(Instant::now());
-        if let Some(tables) = self.tables {
-            state.stats.tables = tables;
+        let State {
+            stats, table_counts, ..
+        } = &mut *state;
+        let changed = self.tables.filter(|tables| !Arc::ptr_eq(tables, &stats.tables));
+        let earlier = changed.map(|tables| std::mem::replace(&mut stats.tables, tables));
+        if let Some(rows) = &self.table_rows {
+            table_counts.complete(self.number, rows, self.rows as u64, |table| stats.is_parked(table));
+        }
+        if let Some(earlier) = earlier {
+            table_counts.forget_dropped(&earlier, &stats.tables);
         }
         for waiter in self.waiters {
             // A repair that has been given up no longer listens.

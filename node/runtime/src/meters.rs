@@ -31,7 +31,7 @@ const COUNTERS: [(&str, &str); 7] = [
         "Changes of parked tables, changes with no route, and unreadable records",
     ),
 ];
-const GAUGES: [(&str, &str); 7] = [
+const GAUGES: [(&str, &str); 8] = [
     ("tailrace_task_up", "1 while the task makes progress or is caught up"),
     (
         "tailrace_lag_seconds",
@@ -51,6 +51,10 @@ const GAUGES: [(&str, &str); 7] = [
         "The age of the last change read, when it was read",
     ),
     ("tailrace_task_cores", "The cores that the task has lately used"),
+    (
+        "tailrace_log_shared_with",
+        "The other tasks that read the source's log over this task's connection",
+    ),
 ];
 
 /// This function installs the recorder of metrics, and returns the route that serves them.
@@ -71,7 +75,7 @@ pub fn install_metrics() -> anyhow::Result<axum::Router> {
 pub struct Meters {
     /// Each counter comes with the count that it has been given so far.
     counters: [(Counter, u64); 7],
-    gauges: [Gauge; 7],
+    gauges: [Gauge; 8],
 }
 
 impl Meters {
@@ -115,6 +119,7 @@ impl Meters {
             stats.pending_rows as f64,
             stats.source_lag.map_or(f64::NAN, |lag| lag.as_secs_f64()),
             report.cores,
+            stats.log_shared_with as f64,
         ];
         for (gauge, level) in self.gauges.iter().zip(levels) {
             gauge.set(level);

@@ -6,15 +6,16 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use parking_lot::Mutex;
-use tailrace_connector::{Registry, Verdict};
-use tailrace_coordinator::{ParsedPipeline, PipelineParser, Shard, Shards, Worker};
-use tailrace_proto::{Finding, VerifyRequest, VerifyResponse};
+use tailrace_connector::{PurgeReport, Registry, Verdict};
+use tailrace_coordinator::{Purged, ParsedPipeline, PartialCopy, PipelineParser, Shard, Shards, Worker};
+use tailrace_proto::{PurgeRequest, PurgeScope, Finding, VerifyRequest, VerifyResponse};
 use tailrace_settings::Document;
 use tokio::sync::mpsc;
 
 use crate::check::{Scope, check, refusals};
 use crate::cluster_client::ClusterClient;
 use crate::pipeline::{Pipeline, ShardList, fingerprint, shown, start_at};
+use crate::purge::Purge;
 use crate::services::ClusterServices;
 use crate::verify::Verification;
 
@@ -91,6 +92,7 @@ impl PipelineParser for RegistryParser {
             shown,
             fences: pipeline.sink.connector.capabilities().fences,
             keeps_server_state: pipeline.source.entry.keeps_server_state,
+            affinity: pipeline.source.connector.affinity(),
             warnings: exposed.into_iter().map(warning).collect(),
             shards: if let ShardList::Inline(shards) = pipeline.shards {
                 Some(shards)
@@ -164,6 +166,30 @@ impl PipelineParser for RegistryParser {
         response.map_err(|error| error.explain())
     }
 
+    async fn purge(
+        &self,
+        request: PurgeRequest,
+        scope: PurgeScope,
+        present: Option<(String, Shards)>,
+        progress: mpsc::Sender<String>,
+    ) -> Result<Purged, String> {
+        let purge = Purge {
+            worker: self.worker.get().cloned().ok_or("this node is still starting")?,
+            spill_dir: self.spill_dir.clone(),
+            scope,
+            report: PurgeReport {
+                is_dry_run: request.dry_run,
+                ..PurgeReport::default()
+            },
+            forgets: request.forget,
+            progress,
+        };
+        match present {
+            Some((definition, shards)) => purge.of_shard(self.pipeline(&definition)?, shards).await,
+            None => Ok(purge.of_pipeline(|definition| self.pipeline(definition)).await),
+        }
+    }
+
     async fn preview_reset(
         &self,
         definition: &str,
@@ -179,6 +205,16 @@ impl PipelineParser for RegistryParser {
                 "It may skip or repeat changes. The source did not say which: {error}."
             )]),
         }
+    }
+
+    async fn check_partial_copy(
+        &self,
+        definition: &str,
+        shard: (&str, &Shard),
+        former_names: &std::collections::BTreeSet<String>,
+        copy: &PartialCopy,
+    ) -> Result<bool, String> {
+        crate::partial_copy::check(&self.pipeline(definition)?, shard, former_names, copy).await
     }
 
     fn parse_position(&self, definition: &str, text: &str) -> Result<String, String> {

@@ -12,7 +12,7 @@ static KEPT: Mutex<Vec<Template>> = Mutex::new(Vec::new());
 
 /// A template's text may refer to `${NAME}` in the environment or to `${file:/path}`, which are read at each use.
 /// Readers of the pipeline see the text. Use a [`Secret`](crate::Secret) for what they must not see.
-#[derive(Clone, Default, PartialEq, Eq, JsonSchema)]
+#[derive(Clone, Default, PartialEq, Eq, Hash, JsonSchema)]
 #[schemars(with = "crate::SettingValue")]
 pub struct Template(String);
 

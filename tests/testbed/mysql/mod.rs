@@ -8,7 +8,7 @@ use std::process::Command;
 use std::sync::LazyLock;
 use std::time::Duration;
 
-pub use launch::version;
+pub use launch::{save_memory, version};
 use launch::{TEMPLATE, initialize_mariadb, initialize_mysql, launch};
 pub use session::{Session, numbers};
 
@@ -247,6 +247,14 @@ impl MySql {
     #[track_caller]
     pub fn run(&self, sql: &str) {
         self.session().run(sql);
+    }
+
+    /// This method returns [`numbers`] in a form that this server knows.
+    pub fn numbers(&self, count: u64) -> String {
+        match self.flavor {
+            Flavor::Mysql => numbers(count),
+            Flavor::Mariadb => format!("(SELECT seq AS n FROM seq_1_to_{count}) numbers"),
+        }
     }
 
     #[track_caller]

@@ -60,6 +60,12 @@ pub trait SourceConnector: Send + Sync + 'static {
         self.source(shard)
     }
 
+    /// Tasks on the same hosts are cheaper on one node if their sources return the same text here. The cluster stores
+    /// it, so it must give no secret away, and be the same on every node.
+    fn affinity(&self) -> Option<String> {
+        None
+    }
+
     /// This method lists the shards of a source that [finds its own](SourceType::FINDS_OWN_SHARDS).
     async fn shards(self: Arc<Self>) -> Result<Vec<String>> {
         Ok(Vec::new())

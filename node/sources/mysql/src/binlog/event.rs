@@ -96,6 +96,16 @@ impl Event {
         u32::from_le_bytes(self.field(END_AT))
     }
 
+    /// This method says whether the server makes the event up, or repeats it, for each new connection.
+    pub fn is_of_connection(&self) -> bool {
+        const ARTIFICIAL: u16 = 0x20;
+        const START_ENCRYPTION: u8 = 164;
+        let is_artificial = u16::from_le_bytes(self.field(FLAGS_AT)) & ARTIFICIAL != 0;
+        is_artificial
+            || matches!(self.code(), FORMAT_DESCRIPTION | START_ENCRYPTION)
+            || self.kind() == EventKind::Heartbeat
+    }
+
     /// MariaDB's first event has a checksum, though nothing has yet said so. This method cuts it off the event's `tail`.
     pub fn without_checksum<'a>(&self, tail: &'a [u8]) -> &'a [u8] {
         match (tail.split_last_chunk::<4>(), self.bytes.split_last_chunk()) {

@@ -8,12 +8,16 @@
 
 mod buffer;
 mod columns;
+mod connection;
+mod cursor;
 mod event;
 mod events;
 mod fingerprint;
 mod locate;
 mod maps;
 mod rows;
+mod shared;
+mod skips;
 mod statements;
 mod stream;
 mod takeover;
@@ -35,6 +39,7 @@ pub use locate::locate;
 use maps::TableMapCache;
 #[cfg(test)]
 pub use rows::Rows;
+use shared::Sharing;
 use tailrace_change::{Batch, Cause, ControlEvent, Error, ErrorKind, Result, TableName};
 use tailrace_connector::{BatchSender, Definitions};
 use tailrace_copy::Window;
@@ -146,6 +151,7 @@ impl<'a> BinlogReader<'a> {
         cascades
             .read_foreign_keys(&mut server.session, charsets.flavor, &table_filter, &sender.task)
             .await?;
+        let sharing = Sharing::of(&mut server, &sender.task).await?;
         let mut reader = Self {
             cascades,
             wake_at: None,
@@ -187,6 +193,7 @@ impl<'a> BinlogReader<'a> {
         }
         Box::pin(reader.fingerprint(&event, true)).await?;
         reader.handle(&event).await?;
+        reader.events.allow_sharing(sharing);
         Ok(reader)
     }
 
@@ -216,6 +223,7 @@ impl<'a> BinlogReader<'a> {
                 break;
             }
         }
+        self.events.share(&self.position.executed_set);
         if self
             .sender
             .task
@@ -310,16 +318,21 @@ impl<'a> BinlogReader<'a> {
             }
             EventKind::Heartbeat | EventKind::Harmless => {}
             EventKind::Incident => {
-                return Err(self.stop(
+                let why = self.stop(
                     "the server reports changes that it could not log",
                     "Nothing brings them back:",
-                ));
+                );
+                self.skip_or_stop(Vec::new(), why)?;
+                if !self.transaction()?.has_begun {
+                    self.end()?;
+                }
             }
             EventKind::Unknown => {
-                return Err(self.stop(
+                let why = self.stop(
                     &format!("event type {} is unknown", event.code()),
                     "Upgrade Tailrace, or:",
-                ));
+                );
+                self.skip_or_stop(Vec::new(), why)?;
             }
         }
         match &mut self.open {
@@ -334,7 +347,7 @@ impl<'a> BinlogReader<'a> {
 
     pub fn take_requests(&mut self) {
         let task_settings = self.sender.task.task_settings.borrow();
-        self.moved |= self.position.copy.take_requests(&task_settings.copies);
+        self.moved |= self.position.copy.take_all_requests(&task_settings);
     }
 
     pub fn record_log_end(&mut self) {

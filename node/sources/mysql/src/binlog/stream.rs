@@ -21,6 +21,7 @@ const INTACT: u32 = 0x2144_df1c;
 /// A compressed transaction above this size goes to disk.
 const KEPT_IN_MEMORY: usize = 256 << 10;
 
+#[derive(Clone)]
 pub struct StreamEvent {
     /// The checksum has been verified and removed. A compressed transaction comes without its data, and is followed by
     /// its events.

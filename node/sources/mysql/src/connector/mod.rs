@@ -4,12 +4,14 @@ mod fields;
 mod from_url;
 mod init;
 
+use std::hash::Hash;
 use std::sync::Arc;
 
 pub(crate) use fields::add_source_values;
 use serde_json::{Value, json};
 use tailrace_change::SourceField;
 use tailrace_connector::{Source, SourceConnector, SourceSetup, SourceType, UrlForm};
+use xxhash_rust::xxh3::Xxh3Default;
 
 use crate::config::{MysqlConfig, Role};
 use crate::{MysqlSource, position, start};
@@ -60,6 +62,13 @@ impl SourceConnector for MysqlConfig {
         let mut config = Arc::unwrap_or_clone(self);
         config.prefer = Role::Primary;
         Arc::new(config).source(shard)
+    }
+
+    /// The password is left out, since one account has the same in every pipeline that works.
+    fn affinity(&self) -> Option<String> {
+        let (mut hasher, tls) = (Xxh3Default::new(), format!("{:?}", self.tls));
+        (&self.user, tls, self.heartbeat_interval, self.read_timeout).hash(&mut hasher);
+        Some(format!("{:016x}", hasher.digest()))
     }
 
     fn parse_reset(&self, text: &str) -> Result<String, String> {

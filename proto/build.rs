@@ -2,21 +2,26 @@ use std::{env, error::Error, fs, path::PathBuf};
 
 use prost::Message;
 
-const FILES: [&str; 3] = [
+const FILES: [&str; 4] = [
     "tailrace/v1/admin.proto",
     "tailrace/v1/coordinator.proto",
+    "tailrace/v1/inspection.proto",
     "tailrace/v1/peer.proto",
 ];
 
 /// Admin commands print these messages with `--json`, so that both contracts use the same names.
-const PRINTED: [&str; 18] = [
+const PRINTED: [&str; 26] = [
     "AcceptResponse",
     "ApplyResponse",
+    "Blocker",
     "Bottleneck",
     "ClusterStatus",
     "CopyProgress",
     "Difference",
     "Finding",
+    "ListAuditResponse",
+    "ListTablesResponse",
+    "MissingTasks",
     "Moment",
     "Move",
     "Node",
@@ -24,14 +29,18 @@ const PRINTED: [&str; 18] = [
     "Pipeline",
     "PipelineResponse",
     "Problem",
+    "PurgeItem",
+    "PurgeResponse",
     "TableGroup",
+    "TableReport",
+    "TableShard",
     "TableVerdict",
     "Task",
     "TasksResponse",
 ];
 
 /// The cluster's state holds these messages.
-const STORED: [&str; 3] = ["Notices", "TableState", "Warning"];
+const STORED: [&str; 4] = ["AuditEntry", "Notices", "TableState", "Warning"];
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=tailrace");
@@ -45,6 +54,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     for message in PRINTED {
         builder = builder.type_attribute(format!(".tailrace.v1.{message}"), "#[derive(serde::Serialize)]");
     }
+    builder = builder.field_attribute(".tailrace.v1.PurgeResponse.progress", "#[serde(skip)]");
     for message in STORED {
         let attributes = "#[derive(serde::Serialize, serde::Deserialize)] #[serde(default)]";
         builder = builder.type_attribute(format!(".tailrace.v1.{message}"), attributes);

@@ -1,5 +1,7 @@
 //! The gRPC contracts are generated from `tailrace/v1/*.proto`.
 
+mod purge;
+
 tonic::include_proto!("tailrace.v1");
 
 /// gRPC reflection serves these descriptors.
@@ -22,6 +24,13 @@ impl TableState {
     /// This method returns whether the state waits for an operator.
     pub fn is_persistent(&self) -> bool {
         self.state == DIVERGED || self.state == DROPPED
+    }
+
+    /// This method returns whether the table's changes are left out, which only the cause tells.
+    pub fn is_parked(&self) -> bool {
+        self.cause
+            .as_ref()
+            .is_some_and(|cause| cause.starts_with("it is parked"))
     }
 
     /// A running task shows its first diverged table as its problem. That is no error and has no kind, so only the

@@ -10,6 +10,7 @@ mod link;
 mod membership;
 mod operations;
 mod panics;
+mod purges;
 mod retirement;
 mod server_state;
 mod sessions;

@@ -5,6 +5,7 @@ use std::{sync::Arc, time::Duration};
 use tailrace_proto::{admin_client::AdminClient, admin_server::Admin, *};
 use tonic::{Request, Response, Status, metadata::MetadataValue};
 
+use super::audit::{entry_of, forward_principal, principal_of};
 use crate::{
     leader::{LeaderState, LeaderWatcher},
     peers::Channel,
@@ -21,6 +22,7 @@ impl LeaderWatcher {
         &self,
         request: Request<Q>,
         needed: Role,
+        entry: Option<AuditEntry>,
         here: fn(Arc<LeaderState>, Q) -> Here,
         there: fn(AdminClient<Channel>, Request<Q>) -> There,
     ) -> Result<Response<A>, Status>
@@ -30,16 +32,21 @@ impl LeaderWatcher {
     {
         role_of(&request).require(needed)?;
         let is_forwarded = request.metadata().contains_key(FORWARDED);
+        let (principal, entry) = (&principal_of(&request), &entry);
         let (peers, message) = (&self.context.peers, &request.into_inner());
         let call = |leader| async move {
             if leader == peers.node() {
-                return here(self.leader_state().await?, message.clone()).await;
+                let leader_state = self.leader_state().await?;
+                // Without the boxes, the futures nest deeper than the compiler allows.
+                let answer = Box::pin(here(leader_state.clone(), message.clone()));
+                return Box::pin(leader_state.audited(entry.clone(), answer)).await;
             }
             // The call goes under this node's certificate, since the caller's role has been checked.
             let mut request = Request::new(message.clone());
             request
                 .metadata_mut()
                 .insert(FORWARDED, MetadataValue::from_static("1"));
+            forward_principal(principal, &mut request);
             let client = AdminClient::new(peers.channel(leader)?).max_decoding_message_size(usize::MAX);
             Ok(there(client, request).await?.into_inner())
         };
@@ -52,8 +59,18 @@ impl LeaderWatcher {
     }
 }
 
-fn role_of<Q>(request: &Request<Q>) -> Role {
+pub(super) fn role_of<Q>(request: &Request<Q>) -> Role {
     request.extensions().get::<Role>().copied().unwrap_or(Role::Reader)
+}
+
+/// Every call that needs the admin role has an entry, which reaches the audit list if the call changes something.
+macro_rules! audit_entry {
+    (Reader, $method:ident, $request:ident) => {
+        None
+    };
+    (Admin, $method:ident, $request:ident) => {
+        Some(entry_of(stringify!($method), &$request))
+    };
 }
 
 /// Each method is answered by the one of the same name on [`LeaderState`].
@@ -65,7 +82,24 @@ macro_rules! admin_service {
 
             async fn verify(&self, request: Request<VerifyRequest>) -> Result<Response<Self::VerifyStream>, Status> {
                 role_of(&request).require(Role::Admin)?;
-                self.start_verifying(request.into_inner()).await.map(Response::new)
+                let switch = entry_of("switch", &request);
+                self.start_verifying(request.into_inner(), switch).await.map(Response::new)
+            }
+
+            type TailStream = super::tail::Responses;
+
+            async fn tail(&self, request: Request<TailRequest>) -> Result<Response<Self::TailStream>, Status> {
+                role_of(&request).require(Role::Admin)?;
+                let entry = entry_of("tail", &request);
+                self.start_tailing(request.into_inner(), entry).await.map(Response::new)
+            }
+
+            type PurgeStream = super::purge::Responses;
+
+            async fn purge(&self, request: Request<PurgeRequest>) -> Result<Response<Self::PurgeStream>, Status> {
+                role_of(&request).require(Role::Admin)?;
+                let entry = entry_of("purge", &request);
+                Ok(Response::new(self.start_purging(request.into_inner(), entry)))
             }
 
             async fn check(&self, request: Request<CheckRequest>) -> Result<Response<CheckResponse>, Status> {
@@ -74,9 +108,11 @@ macro_rules! admin_service {
             }
 
             $(async fn $method(&self, request: Request<$request>) -> Result<Response<$response>, Status> {
+                let entry = audit_entry!($role, $method, request);
                 self.route(
                     request,
                     Role::$role,
+                    entry,
                     |leader_state, message| async move { leader_state.$method(message).await },
                     |mut leader, request| async move { leader.$method(request).await },
                 )
@@ -92,6 +128,8 @@ admin_service! {
     Reader: list_tasks(ListTasksRequest) -> ListTasksResponse;
     Reader: list_nodes(ListNodesRequest) -> ListNodesResponse;
     Reader: list_positions(TaskSelector) -> ListPositionsResponse;
+    Reader: list_tables(ListTablesRequest) -> ListTablesResponse;
+    Reader: list_audit(ListAuditRequest) -> ListAuditResponse;
     Admin: apply(ApplyRequest) -> ApplyResponse;
     Admin: pause_pipeline(PipelineRequest) -> PipelineResponse;
     Admin: resume_pipeline(PipelineRequest) -> PipelineResponse;
@@ -102,6 +140,9 @@ admin_service! {
     Admin: reset_position(ResetPositionRequest) -> TasksResponse;
     Admin: preview_reset(ResetPositionRequest) -> PreviewResetResponse;
     Admin: copy(CopyRequest) -> TasksResponse;
+    Admin: copy_where(CopyWhereRequest) -> TasksResponse;
+    Admin: find_blockers(FindBlockersRequest) -> FindBlockersResponse;
+    Admin: skip(SkipRequest) -> TasksResponse;
     Admin: accept(AcceptRequest) -> AcceptResponse;
     Admin: drain_node(NodeRequest) -> NodeResponse;
     Admin: undrain_node(NodeRequest) -> NodeResponse;

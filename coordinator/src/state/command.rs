@@ -5,8 +5,8 @@ use std::{fmt, sync::Arc, time::Duration};
 use serde::{Deserialize, Serialize};
 use tailrace_proto::Notices;
 
-use super::{Advance, ClusterState, MoveReason, Spec};
-use crate::{CheckpointRecord, NodeId, Reset, SessionId, Shard, Shards, TaskKey};
+use super::{Advance, ClusterState, MoveReason, PurgeEnd, Spec};
+use crate::{CheckpointRecord, NodeId, PartialCopy, Reset, SessionId, Shard, Shards, TaskKey};
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -98,6 +98,18 @@ pub enum Command {
         table: String,
         id: String,
     },
+    /// This command needs format 2.
+    CopyWhere {
+        tasks: Vec<TaskKey>,
+        copy: PartialCopy,
+        id: String,
+    },
+    /// With `restarts`, the task must start again to meet the blocker. The command needs format 2.
+    Skip {
+        task: TaskKey,
+        id: String,
+        restarts: bool,
+    },
     /// Each task comes with the id of its request. The command needs format 2.
     Accept {
         tasks: Vec<(TaskKey, String)>,
@@ -140,6 +152,15 @@ pub enum Command {
     ReleaseTombstones {
         tombstones: Vec<(TaskKey, u64)>,
     },
+
+    /// The node claims the purge of a deleted pipeline or a retired shard. This command and the next need format 2.
+    BeginPurge {
+        pipeline: String,
+        shard: Option<String>,
+        id: String,
+        node: NodeId,
+    },
+    EndPurge(PurgeEnd),
 
     RaiseFormat {
         format: u32,
@@ -235,6 +256,13 @@ impl ClusterState {
             Command::Copy { tasks, table, id } => Ok(self.edit_assignments(&tasks, |assignment| {
                 assignment.copies.insert(table.clone(), id.clone());
             })),
+            Command::CopyWhere { tasks, copy, id } => Ok(self.edit_assignments(&tasks, |assignment| {
+                assignment.partial_copies.insert(id.clone(), copy.clone());
+            })),
+            Command::Skip { task, id, restarts } => Ok(self.edit_assignments(&[task], |assignment| {
+                assignment.skips.insert(id.clone());
+                assignment.restarts += u64::from(restarts);
+            })),
             Command::Accept { tasks, table } => Ok(self.accept(tasks, &table)),
             Command::RecordNotices { tasks } => Ok(self.record_notices(tasks)),
             Command::RecordProgress { tasks } => Ok(self.record_progress(tasks)),
@@ -252,6 +280,13 @@ impl ClusterState {
             Command::ClaimTombstones { tombstones } => Ok(self.claim_tombstones(&tombstones)),
             Command::ClearTombstones { tombstones } => Ok(self.end_claims(&tombstones, true)),
             Command::ReleaseTombstones { tombstones } => Ok(self.end_claims(&tombstones, false)),
+            Command::BeginPurge {
+                pipeline,
+                shard,
+                id,
+                node,
+            } => self.begin_purge(pipeline, shard, id, node),
+            Command::EndPurge(end) => Ok(self.end_purge(end)),
             Command::RaiseFormat { format } => Ok(self.raise_format(format)),
         }
     }

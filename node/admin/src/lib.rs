@@ -1,5 +1,6 @@
 //! Most admin commands are gRPC clients of any node, and a few work on files.
 
+mod audit;
 mod connection;
 mod files;
 mod node_security;
@@ -8,10 +9,14 @@ mod output;
 mod paused;
 mod pipeline_file;
 mod pipelines;
+mod purge;
+mod skip;
 mod states;
 mod status;
 mod switch;
+mod table_list;
 mod tables;
+mod tail;
 mod tasks;
 mod verify;
 
@@ -37,12 +42,18 @@ pub mod exit {
 pub enum AdminCommand {
     /// Create or update a pipeline in a cluster, showing what changes and what its checks find
     Apply(pipelines::ApplyArgs),
-    /// Sum up the cluster's health; exits with 4 if it is not healthy
+    /// Sum up the cluster's health, and exit with 4 if it is not healthy
     Status(ClusterArgs),
     /// List the pipelines, or show one with its definition
     Pipelines(pipelines::ListArgs),
     /// List tasks, with their nodes, states and lag, and the tables that are not streaming
     Tasks(tasks::ListArgs),
+    /// List a pipeline's tables with their states, rows, lag and copy progress. Exit with 4 if a node does not answer
+    Tables(table_list::ListArgs),
+    /// Show a pipeline's records as they go to its sink, after its filters and the rules that hide columns
+    Tail(tail::TailArgs),
+    /// List who changed what in the cluster, and who looked at rows
+    Audit(audit::AuditArgs),
     /// List the nodes
     Nodes(ClusterArgs),
     /// Stop a pipeline's tasks at a checkpoint
@@ -51,17 +62,22 @@ pub enum AdminCommand {
     Resume(pipelines::ResumeArgs),
     /// Stop a pipeline and forget it; what it wrote to its sink stays
     Delete(PipelineChange),
+    /// Remove a deleted pipeline's checkpoints, slots and scratch files, or a retired shard's rows. Exit with 4 if something is left
+    Purge(purge::PurgeArgs),
     /// Restart a pipeline's failed tasks
     Restart(tasks::RestartArgs),
-    /// Show where a pipeline's tasks have got to, or move one elsewhere
+    /// Show each task's position in its source's log, or reset one
     Position(tasks::PositionArgs),
     /// Copy a table again, and delete from the sink the keys that are gone from it
     Copy(tables::CopyArgs),
-    /// Live with a diverged or dropped table as it is in the sink, and clear its state
+    /// Show the row, record or transaction that blocks a task, and pass it when confirmed; its table becomes diverged
+    Skip(skip::SkipArgs),
+    /// Accept a diverged or dropped table as it is in the sink, and clear its state
     Accept(tables::AcceptArgs),
-    /// Compare the source with what the sink holds, while writes go on; exits with 4 unless every table is equal
+    /// Compare the source with the sink while writes go on, and exit with 4 unless every table is equal
     Verify(verify::VerifyArgs),
-    /// Wait until a pipeline's target databases have caught up and are verified, make them ready for writes, and pause it
+    /// Wait until a pipeline's target databases have caught up and are verified, make them ready for writes, and pause
+    /// the pipeline
     Switch(switch::SwitchArgs),
     /// Move a node's tasks away and give it no more
     Drain(NodeChange),
@@ -73,7 +89,7 @@ pub enum AdminCommand {
     Backup(files::BackupArgs),
     /// Make a new cluster of one from a backup
     Restore(files::RestoreArgs),
-    /// After a quorum is lost for good, make a new cluster of one from a stopped survivor
+    /// Make a new cluster of one from a stopped node, after most voters are lost for good
     Recover(files::RecoverArgs),
     /// Make the certificates and tokens for a cluster
     Certs(files::CertsArgs),
@@ -81,6 +97,7 @@ pub enum AdminCommand {
 
 #[derive(Debug, Args)]
 pub struct PipelineChange {
+    /// Name the pipeline
     pipeline: String,
     #[command(flatten)]
     wait: WaitArgs,
@@ -90,7 +107,7 @@ pub struct PipelineChange {
 
 #[derive(Debug, Args)]
 pub struct NodeChange {
-    /// Its id, the start of its id, or its address
+    /// Name the node by its id, the start of its id, or its address
     node: String,
     #[command(flatten)]
     wait: WaitArgs,
@@ -103,7 +120,7 @@ struct WaitArgs {
     /// Return once the change is recorded, without waiting for it to take effect
     #[arg(long)]
     no_wait: bool,
-    /// How long to wait; the change goes on regardless
+    /// Wait at most this long. The change goes on regardless
     #[arg(long, default_value = "5m", value_parser = humantime::parse_duration, value_name = "DURATION")]
     timeout: Duration,
 }
@@ -117,10 +134,15 @@ pub async fn run(command: AdminCommand) -> Result<ExitCode> {
         AdminCommand::Pause(args) => pipelines::pause(args).await,
         AdminCommand::Resume(args) => pipelines::resume(args).await,
         AdminCommand::Delete(args) => pipelines::delete(args).await,
+        AdminCommand::Purge(args) => purge::purge(args).await,
         AdminCommand::Tasks(args) => tasks::list(args).await,
+        AdminCommand::Tables(args) => table_list::list(args).await,
+        AdminCommand::Tail(args) => tail::tail(args).await,
+        AdminCommand::Audit(args) => audit::list(args).await,
         AdminCommand::Restart(args) => tasks::restart(args).await,
         AdminCommand::Position(args) => tasks::position(args).await,
         AdminCommand::Copy(args) => tables::copy(args).await,
+        AdminCommand::Skip(args) => skip::skip(args).await,
         AdminCommand::Accept(args) => tables::accept(args).await,
         AdminCommand::Verify(args) => verify::verify(args).await,
         AdminCommand::Switch(args) => switch::switch(args).await,

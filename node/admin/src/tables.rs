@@ -6,8 +6,8 @@ use anyhow::{Result, ensure};
 use clap::Args;
 use tailrace_change::{ErrorKind, Recovery};
 use tailrace_proto::{
-    AcceptRequest, AcceptResponse, CopyRequest, GetStatusRequest, ListTasksRequest, ResetPositionRequest, Task,
-    admin_client::AdminClient,
+    AcceptRequest, AcceptResponse, CopyRequest, CopyWhereRequest, GetStatusRequest, ListTasksRequest,
+    ResetPositionRequest, Task, admin_client::AdminClient,
 };
 
 use crate::{
@@ -21,10 +21,20 @@ const KEEP_LOG_FORMAT: u32 = 2;
 
 #[derive(Debug, Args)]
 pub struct CopyArgs {
+    /// Name the pipeline
     pipeline: String,
-    /// As database.table. Without it, every table is copied. The log is left only if it cannot be read
+    /// Copy only this database.table. Otherwise all are copied, and a log that cannot be read is given up
     table: Option<String>,
-    /// Only on this shard
+    /// Send only the rows that meet this condition, which is written as a filter's `where` is, such as "id >= 100 && id < 200".
+    /// Nothing is deleted, and the table keeps its state
+    #[arg(
+        long = "where",
+        requires = "table",
+        value_name = "CONDITION",
+        allow_hyphen_values = true
+    )]
+    condition: Option<String>,
+    /// Keep to this shard
     #[arg(long)]
     shard: Option<String>,
     #[command(flatten)]
@@ -33,10 +43,11 @@ pub struct CopyArgs {
 
 #[derive(Debug, Args)]
 pub struct AcceptArgs {
+    /// Name the pipeline
     pipeline: String,
-    /// As database.table, or database.* for a dropped database
+    /// Accept this database.table, or database.* for a dropped database
     table: String,
-    /// Only on this shard
+    /// Keep to this shard
     #[arg(long)]
     shard: Option<String>,
     #[command(flatten)]
@@ -49,10 +60,20 @@ pub(crate) async fn copy(
     CopyArgs {
         pipeline,
         table,
+        condition,
         shard,
         cluster: args,
     }: CopyArgs,
 ) -> Result<()> {
+    if let Some((table, condition)) = table.clone().zip(condition) {
+        let request = CopyWhereRequest {
+            pipeline,
+            table,
+            shard,
+            condition,
+        };
+        return copy_where(&args, request).await;
+    }
     let cluster = args.connect()?;
     let request = ListTasksRequest {
         pipeline: Some(pipeline.clone()),
@@ -105,6 +126,28 @@ pub(crate) async fn copy(
             }
         }
         text + &format!("`tailrace tasks {pipeline}` shows the progress.")
+    })
+}
+
+async fn copy_where(args: &ClusterArgs, request: CopyWhereRequest) -> Result<()> {
+    let shards = args
+        .connect()?
+        .call(AdminClient::copy_where, request.clone())
+        .await?
+        .shards;
+    let CopyWhereRequest {
+        pipeline,
+        table,
+        condition,
+        ..
+    } = request;
+    let done = serde_json::json!({ "pipeline": pipeline, "table": table, "where": condition, "shards": shards });
+    print(args.json, &done, |_| {
+        format!(
+            "Copying the chosen rows of {table} again on {}. Nothing is deleted, and the table keeps its state.\n\
+             `tailrace tasks {pipeline}` shows the progress.",
+            some_of(&shards)
+        )
     })
 }
 

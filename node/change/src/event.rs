@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::{Cause, Engine, Error, TableName, TableSchema};
+use crate::{Blocker, Cause, Engine, Error, TableName, TableSchema};
 
 /// An `origin` is an index into [`Batch::origins`](crate::Batch::origins).
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -33,6 +33,13 @@ pub enum ControlEvent {
     CopyStarted(TableName),
     /// A key of the table that has not been sent since the copy started is gone. The event has a batch of its own.
     CopyFinished(TableName),
+    /// The batch holds nothing but copied rows that meet a condition on these columns. The sink may have them already.
+    PartlyCopied {
+        table: TableName,
+        columns: Vec<String>,
+    },
+    /// The source has passed this, as an operator has asked.
+    Skipped(Box<Blocker>),
     /// What the sink left out of a parked table comes again.
     Resuming(TableName),
     /// A captured table's rows or keys may have changed with no row event. For [`Cause::NewValues`], `columns` are

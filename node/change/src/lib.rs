@@ -5,6 +5,7 @@
 
 mod array;
 mod batch;
+mod blocker;
 mod calendar;
 mod definition;
 mod error;
@@ -16,6 +17,7 @@ mod value;
 
 pub use array::{Array, ArrayBuilder, ArrayItem};
 pub use batch::{Batch, BatchMark, BeforeImage, Change, Op, Row};
+pub use blocker::{Blocker, Extent};
 pub use calendar::{LocalDateTime, distant_date, distant_instant, epoch_day, now_micros, rfc3339};
 pub use definition::{ColumnDefinition, Constraint, ConstraintKind, Engine, TableDefinition};
 pub use error::{Error, ErrorKind, Recovery, Result, causes, fill_in_task, shell_word};

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, TableName, now_micros, rfc3339};
+use crate::{Blocker, Error, ErrorKind, TableName, now_micros, rfc3339};
 
 /// A cause says why a table in a sink may differ from its source, though every logged change was delivered.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -32,6 +32,8 @@ pub enum Cause {
     Repeated,
     /// The sink has found a row that it did not expect, or has missed one that it did.
     ChangedInSink,
+    /// An operator has skipped the row that parked the table, and so has asked for the changes that it held up.
+    Unblocked,
 }
 
 impl Cause {
@@ -49,6 +51,7 @@ impl Cause {
             Self::Copied => "it was copied again",
             Self::Repeated => "its copy may have sent rows twice",
             Self::ChangedInSink => "its rows in the sink are not as they were written",
+            Self::Unblocked => "the row that parked it was skipped",
         }
     }
 }
@@ -110,6 +113,12 @@ pub struct TableState {
     /// The obstacle may go away by itself, so the repair is tried again.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_retried: bool,
+    /// The table is parked for this alone.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub blocker: Option<Box<Blocker>>,
+    /// An operator has skipped these, oldest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub skipped: Vec<Blocker>,
     /// The number differs for each trigger in this process, so that a repair under way can tell that another has come.
     #[serde(skip)]
     pub trigger: u64,
@@ -126,6 +135,8 @@ impl TableState {
             obstacle: None,
             is_parked: false,
             is_retried: false,
+            blocker: None,
+            skipped: Vec::new(),
             trigger: 0,
         }
     }
@@ -154,10 +165,9 @@ impl TableState {
         let fix = match (self.state, &self.obstacle) {
             (State::Diverged, Some(obstacle)) if self.is_parked => {
                 reasons = vec!["it is parked, so its changes are left out", &obstacle.cause];
-                Some(format!(
-                    "{} Then resume it with `tailrace copy PIPELINE {name} --shard SHARD`.",
-                    obstacle.fix
-                ))
+                let resume = format!("Then resume it with `tailrace copy PIPELINE {name} --shard SHARD`.");
+                let skip = self.blocker.as_ref().map(|blocker| blocker.extent.advice());
+                Some(Vec::from_iter([obstacle.fix.clone(), resume].into_iter().chain(skip)).join(" "))
             }
             (State::Diverged, Some(obstacle)) => {
                 reasons.push(&obstacle.cause);
@@ -190,6 +200,8 @@ impl TableState {
             fix,
             since_micros: Some(self.since),
             parked_because,
+            blocker: self.blocker.clone(),
+            skipped: self.skipped.iter().map(|blocker| blocker.id.clone()).collect(),
         }
     }
 }
@@ -205,6 +217,9 @@ pub struct TableStatus {
     pub since_micros: Option<i64>,
     /// A parked table's changes are left out for this reason.
     pub parked_because: Option<String>,
+    pub blocker: Option<Box<Blocker>>,
+    /// The requests to skip with these ids are used up.
+    pub skipped: Vec<String>,
 }
 
 /// Each task has one such set of states. A dropped database stands in it as [`TableName::whole_database`].
@@ -301,9 +316,25 @@ impl TableStates {
         if !self.is_parked(table) {
             let state = self.enter(table, State::Diverged);
             state.causes.insert(Cause::Gap);
+            state.blocker.clone_from(&why.blocker);
+            let is_met_again = |skipped: &Blocker| why.blocker.as_ref().is_some_and(|it| it.id == skipped.id);
+            state.skipped.retain(|skipped| !is_met_again(skipped));
             state.obstacle = Some(why.into());
             state.is_parked = true;
             state.is_retried = false;
         }
+    }
+
+    /// The sink lacks what an operator has skipped. `advice` says how to mend that.
+    pub fn diverge_by_skip(&mut self, table: &TableName, advice: &str) {
+        let skipped = self.get(table).map_or(&[][..], |state| &state.skipped);
+        let Some((last, earlier)) = skipped.split_last() else {
+            return;
+        };
+        let mut cause = format!("an operator has skipped {}", last.describe());
+        if !earlier.is_empty() {
+            cause += &format!(", and {} more before that", earlier.len());
+        }
+        self.diverge(table, Error::new(ErrorKind::Rejected, cause, advice));
     }
 }

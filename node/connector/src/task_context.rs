@@ -1,6 +1,6 @@
 //! The node gives these to a task's source.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,8 +18,20 @@ pub struct TaskSettings {
     pub copies: BTreeMap<String, String>,
     /// The operator accepts the difference of these tables. Each request has such an id too.
     pub accepts: BTreeMap<String, String>,
+    /// Some rows of these tables are to be copied again. Each request is listed by its id.
+    pub partial_copies: BTreeMap<String, PartialCopy>,
+    /// The [blockers](tailrace_change::Blocker) with these ids are to be passed.
+    pub skips: BTreeSet<String>,
     /// The cluster has this stored format in use.
     pub format: u32,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct PartialCopy {
+    /// The name is `database.table`.
+    pub table: String,
+    /// The condition is in the language of `[[filters]]`.
+    pub condition: String,
 }
 
 /// The node gives a task these, and they outlast its restarts.
@@ -44,6 +56,11 @@ pub struct TaskContext {
 }
 
 impl TaskContext {
+    /// This method says whether an operator has asked to pass the blocker with this id.
+    pub fn skips(&self, id: &str) -> bool {
+        self.task_settings.borrow().skips.contains(id)
+    }
+
     /// This method returns the size in bytes at which a batch should be sent.
     pub fn batch_bytes(&self) -> usize {
         let largest = if self.requirements.linger.is_some() {
@@ -117,10 +134,11 @@ impl BatchSender {
         let bytes = batch.size();
         self.task.progress.throttled();
         let memory = self.task.admit(rows, bytes).await;
-        let ack = self
+        let mut ack = self
             .task
             .progress
             .issue(rows, bytes, position.into(), caught_up, memory);
+        ack.count_tables(&batch);
         let sent = self.batches.send(PendingBatch { batch, ack }).await;
         sent.map_err(|_| Error::of(ErrorKind::Interrupted, "the sink has stopped"))
     }

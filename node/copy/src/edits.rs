@@ -38,7 +38,7 @@ impl<F: Filter> CopyState<F> {
     pub fn begin_copying_again(&mut self, filter: F) {
         self.select(filter.clone(), false);
         self.queues.clear();
-        self.tables.clear();
+        self.abandon(|_| true);
         self.copy_all(filter, true);
     }
 

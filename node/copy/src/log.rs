@@ -66,8 +66,8 @@ pub trait ChangeLog: RowIndex + Send + Sync {
 
     /// This method takes on the operator's new requests to copy a table.
     fn take_requests(&mut self) {
-        let copies = self.sender().task.task_settings.borrow().copies.clone();
-        self.state_mut().take_requests(&copies);
+        let settings = self.sender().task.task_settings.borrow().clone();
+        self.state_mut().take_all_requests(&settings);
     }
 
     /// This method returns false while the position lies inside a transaction that was sent in part. No round starts

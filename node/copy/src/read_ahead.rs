@@ -51,8 +51,12 @@ impl ReadAhead {
     where
         F: Future<Output = Result<Infallible>> + Send + 'static,
     {
+        let settings = TaskSettings {
+            skips: task.task_settings.borrow().skips.clone(),
+            ..TaskSettings::default()
+        };
         let context = TaskContext {
-            task_settings: watch::channel(TaskSettings::default()).1,
+            task_settings: watch::channel(settings).1,
             requirements: Arc::new(Requirements {
                 events_only: true,
                 ..Requirements::default()

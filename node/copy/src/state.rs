@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 use tailrace_change::{Row, TableName, TableSchema};
+use tailrace_connector::TaskSettings;
 
 use crate::encryption::{self, CursorCipher};
 use crate::{Filter, Key, KeyRange, LogOffset, TablePatterns, key_of};
@@ -31,6 +32,12 @@ pub struct CopyState<F = TablePatterns> {
     /// Each table has the id of the last request that was taken for it.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     requests: BTreeMap<String, String>,
+    /// Each of these partial copies, with its condition, waits until no other copy of its table is left.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    partial: Vec<(TableName, String)>,
+    /// These requests for partial copies have been taken, and the cluster has yet to drop them.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    partial_requests: BTreeSet<String>,
     /// DDL has named these tables, and the sink has yet to be sent their definitions. The source adds to it under
     /// [`AfterEveryChange`](tailrace_connector::Definitions::AfterEveryChange).
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
@@ -87,6 +94,9 @@ pub(crate) struct TableCopy {
     /// Only a copy that replaces the sink's rows has this.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub replacing: Option<Replacing>,
+    /// A partial copy sends only the rows that meet this.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub condition: Option<String>,
     /// Where the key is hidden, this stands for `key` and `ranges` until the table has been looked at again.
     #[serde(rename = "sealed", default, skip_serializing_if = "Option::is_none")]
     pub encrypted: Option<String>,
@@ -109,6 +119,7 @@ impl TableCopy {
             ranges: Vec::new(),
             rows: 0,
             replacing,
+            condition: None,
             encrypted: None,
             moved: None,
             cipher: None,
@@ -123,6 +134,7 @@ impl TableCopy {
             && self.ranges == other.ranges
             && self.rows == other.rows
             && self.replacing == other.replacing
+            && self.condition == other.condition
             && self.encrypted == other.encrypted
     }
 }
@@ -147,7 +159,7 @@ pub(crate) enum Replacing {
 impl<F: Filter> CopyState<F> {
     /// This method says whether any table is being copied, or waits for its copy.
     pub fn is_active(&self) -> bool {
-        !self.queues.is_empty() || !self.tables.is_empty()
+        !self.queues.is_empty() || !self.tables.is_empty() || !self.partial.is_empty()
     }
 
     /// This method says whether the sink still awaits rows or definitions, so that the task has not caught up.
@@ -162,6 +174,10 @@ impl<F: Filter> CopyState<F> {
     /// This method returns the answer to [`Source::copies_taken`](tailrace_connector::Source::copies_taken).
     pub fn requests(&self) -> &BTreeMap<String, String> {
         &self.requests
+    }
+
+    pub fn partial_requests(&self) -> &BTreeSet<String> {
+        &self.partial_requests
     }
 
     pub fn captures(&self, name: &TableName) -> bool {
@@ -183,6 +199,7 @@ impl<F: Filter> CopyState<F> {
     pub fn select(&mut self, filter: F, copy_additions: bool) {
         self.tables.retain(|table| filter.contains(&table.name));
         self.undefined.retain(|name| filter.contains(name));
+        self.partial.retain(|(name, _)| filter.contains(name));
         let earlier = self.filter.replace(filter.clone());
         if copy_additions && earlier.as_ref().is_some_and(|earlier| *earlier != filter) {
             self.queues.push(CopyQueue {
@@ -196,9 +213,51 @@ impl<F: Filter> CopyState<F> {
 
     /// This method copies a table from its start.
     pub(crate) fn begin(&mut self, name: &TableName, replaces: bool) {
-        self.tables.retain(|table| table.name != *name);
+        self.abandon(|table| table == name);
         let replacing = replaces.then_some(Replacing::Unannounced);
         self.tables.push(TableCopy::new(name.clone(), replacing));
+    }
+
+    /// This method ends copies that are under way. A partial one begins again later, since `copy_where` may keep its rows
+    /// out of the copy that takes its place.
+    pub(crate) fn abandon(&mut self, is_abandoned: impl Fn(&TableName) -> bool) {
+        let abandoned = self.tables.extract_if(.., |table| is_abandoned(&table.name));
+        self.partial
+            .extend(abandoned.filter_map(|table| Some((table.name, table.condition?))));
+    }
+
+    pub(crate) fn begin_partial_copies(&mut self) {
+        for (name, condition) in std::mem::take(&mut self.partial) {
+            if self.awaits(&name) {
+                self.partial.push((name, condition));
+            } else {
+                self.tables.push(TableCopy {
+                    condition: Some(condition),
+                    ..TableCopy::new(name, None)
+                });
+            }
+        }
+    }
+
+    /// This method takes on the requests for whole and partial copies. Returns true if any was new.
+    pub fn take_all_requests(&mut self, settings: &TaskSettings) -> bool {
+        let mut has_new = self.take_requests(&settings.copies);
+        self.partial_requests
+            .retain(|id| settings.partial_copies.contains_key(id));
+        for (id, request) in &settings.partial_copies {
+            if self.partial_requests.insert(id.clone()) {
+                has_new = true;
+                let name = self.captured_as(&request.table);
+                self.partial.extend(name.map(|name| (name, request.condition.clone())));
+            }
+        }
+        has_new
+    }
+
+    /// A database's name may itself hold a dot.
+    fn captured_as(&self, table: &str) -> Option<TableName> {
+        let split = |(dot, _): (usize, &str)| TableName::new(&table[..dot], &table[dot + 1..]);
+        table.match_indices('.').map(split).find(|name| self.captures(name))
     }
 
     fn copy_again(&mut self, name: &TableName) {
@@ -216,10 +275,7 @@ impl<F: Filter> CopyState<F> {
             .collect();
         for (table, id) in &new {
             self.requests.insert(table.to_string(), id.to_string());
-            let mut splits = table
-                .match_indices('.')
-                .map(|(dot, _)| TableName::new(&table[..dot], &table[dot + 1..]));
-            if let Some(name) = splits.find(|name| self.captures(name)) {
+            if let Some(name) = self.captured_as(table) {
                 self.copy_again(&name);
             }
         }
@@ -301,6 +357,33 @@ mod tests {
         let opened: CopyQueue<TablePatterns> = serde_json::from_str(queue).unwrap();
         assert_eq!(opened.awaited([t("a"), t("y"), t("z")].iter()), [t("z"), t("a")]);
         assert_eq!(serde_json::json!(opened).to_string(), queue);
+    }
+
+    #[test]
+    fn a_partial_copy_is_taken_once_and_runs_after_a_whole_copy_that_displaces_it() {
+        let (mut state, mut settings) = (finished(&["d.*"]), TaskSettings::default());
+        let request = tailrace_connector::PartialCopy {
+            table: "d.t".into(),
+            condition: "id > 5".into(),
+        };
+        settings.partial_copies.insert("1".into(), request);
+        let running = |state: &mut CopyState| {
+            state.begin_partial_copies();
+            Vec::from_iter(state.tables.iter().map(|table| table.condition.is_some()))
+        };
+        assert!(state.take_all_requests(&settings));
+        assert_eq!(running(&mut state), [true]);
+
+        settings.copies.insert("d.t".into(), "2".into());
+        assert!(state.take_all_requests(&settings));
+        assert_eq!(running(&mut state), [false]);
+        state.tables.clear();
+        assert_eq!(running(&mut state), [true]);
+        state.tables.clear();
+        assert!(!state.take_all_requests(&settings) && !state.is_active());
+
+        state.take_all_requests(&TaskSettings::default());
+        assert!(state.partial_requests().is_empty());
     }
 
     #[test]

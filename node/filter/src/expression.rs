@@ -2,12 +2,16 @@
 
 use std::sync::{Arc, LazyLock};
 
-use cel::{Context, Env, ExecutionError, IdedExpr, Program, Value};
+use cel::parser::Parser;
+use cel::{Context, Env, ExecutionError, IdedExpr, Value};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-/// The parser recurses, so a longer text could exhaust its stack.
 const LONGEST: usize = 4000;
+/// Parsing and evaluating both recurse, so the depth of brackets and operators is bounded.
+const DEEPEST: u16 = 16;
+/// Without optimisation the parser takes about 200 KB for each level, which is more than a usual thread has for them all.
+const PARSER_STACK: usize = 16 << 20;
 
 const NO_ANSWER: &str = "gives neither true nor false";
 
@@ -23,7 +27,7 @@ static ENV: LazyLock<Arc<Env>> = LazyLock::new(|| {
 #[schemars(with = "String")]
 pub struct Expression {
     pub text: String,
-    program: Arc<Program>,
+    tree: Arc<IdedExpr>,
 }
 
 impl TryFrom<String> for Expression {
@@ -33,29 +37,45 @@ impl TryFrom<String> for Expression {
         if text.len() > LONGEST {
             return Err(format!("an expression may have at most {LONGEST} bytes"));
         }
-        let program = Program::compile(&text).map_err(|errors| {
-            let errors = errors.to_string();
+        let tree = parse(&text).map_err(|errors| {
             let first = errors.lines().next().unwrap_or_default();
             format!("{text:?} is no CEL expression, such as \"status == 'open' && total > 5\": {first}")
         })?;
         Ok(Self {
             text,
-            program: program.into(),
+            tree: tree.into(),
         })
     }
+}
+
+fn parse(text: &str) -> Result<IdedExpr, String> {
+    let work = || {
+        let parsed = Parser::new().max_recursion_depth(DEEPEST).parse(text);
+        parsed.map_err(|errors| match errors.to_string() {
+            said if said.contains("Recursion limit") => format!("it is nested more than {DEEPEST} levels deep"),
+            said => said,
+        })
+    };
+    std::thread::scope(|scope| {
+        let parser = std::thread::Builder::new()
+            .stack_size(PARSER_STACK)
+            .spawn_scoped(scope, work);
+        let parser = parser.map_err(|error| format!("its parser cannot be started: {error}"))?;
+        parser.join().unwrap_or_else(|_| Err("its parser has failed".into()))
+    })
 }
 
 impl Expression {
     /// This method returns the names that the expression reads, sorted.
     pub fn variables(&self) -> Vec<String> {
-        let mut names = Vec::from_iter(self.program.references().variables().into_iter().map(String::from));
+        let mut names = Vec::from_iter(self.tree.references().variables().into_iter().map(String::from));
         names.sort();
         names
     }
 
     /// This method returns the functions that it calls, without the operators.
     pub fn functions(&self) -> Vec<String> {
-        let references = self.program.references();
+        let references = self.tree.references();
         let named = references
             .functions()
             .into_iter()
@@ -64,7 +84,7 @@ impl Expression {
     }
 
     pub(crate) fn tree(&self) -> &IdedExpr {
-        self.program.expression()
+        &self.tree
     }
 }
 

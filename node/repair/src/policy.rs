@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use schemars::JsonSchema;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use tailrace_change::{Cause, Divergence, TableName};
 use tailrace_connector::Requirements;
 
@@ -13,11 +13,13 @@ use crate::compare::Difference;
 /// A repair may delete this many rows of any table without a logged reason.
 const MOST_DELETES: u64 = 10_000;
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum RepairMode {
+    /// Tailrace finds the differences and sends them.
     #[default]
     Auto,
+    /// The table is `diverged` until you run `tailrace copy`.
     Manual,
 }
 
@@ -109,7 +111,7 @@ impl RepairCase {
     }
 
     fn may_send(&self) -> bool {
-        self.mode == RepairMode::Auto || self.is_asked_for()
+        self.mode == RepairMode::Auto || self.is_asked_for() || self.has(&[Cause::Unblocked])
     }
 
     /// With `repair = "manual"` a table is read only where it may well be equal.
@@ -285,7 +287,7 @@ impl RepairCase {
             Cause::Gap,
             Cause::Restored,
         ]);
-        let needs_rows = self.has(&[Cause::NewValues]) || has_changed_rows && !self.is_asked_for();
+        let needs_rows = self.has(&[Cause::NewValues, Cause::Unblocked]) || has_changed_rows && !self.is_asked_for();
         if !has_lost_rows && !needs_rows {
             let may_have_repeats = !is_keyed && self.has(&[Cause::Repeated]);
             return nothing(if may_have_repeats {

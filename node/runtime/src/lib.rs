@@ -7,11 +7,14 @@
 mod check;
 mod cluster_client;
 mod init;
+mod inspection;
 mod load;
 mod meters;
 mod parser;
+mod partial_copy;
 mod pipeline;
 pub mod policy;
+mod purge;
 mod runner;
 mod services;
 mod task;
@@ -19,6 +22,7 @@ mod verify;
 
 pub use check::{Scope, check, check_destination, check_source};
 pub use init::{Draft, DraftOptions, draft};
+pub use inspection::LocalTasks;
 pub use meters::install_metrics;
 pub use parser::RegistryParser;
 pub use pipeline::{

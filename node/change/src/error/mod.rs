@@ -6,6 +6,8 @@ mod kind;
 pub use advice::{fill_in_task, shell_word};
 pub use kind::{ErrorKind, Recovery};
 
+use crate::Blocker;
+
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// An error says why work cannot go on, and what to do about it. It never holds a secret or a row's value.
@@ -17,6 +19,8 @@ pub struct Error {
     pub cause: String,
     /// The fix is one or more sentences. A command in it may hold the placeholders of [`fill_in_task`].
     pub fix: String,
+    /// The work could go on without this.
+    pub blocker: Option<Box<Blocker>>,
 }
 
 impl Error {
@@ -25,6 +29,7 @@ impl Error {
             kind,
             cause: cause.into(),
             fix: fix.into(),
+            blocker: None,
         }
     }
 
@@ -49,6 +54,13 @@ impl Error {
     /// This method puts the name of what failed before the cause.
     pub fn context(mut self, subject: impl std::fmt::Display) -> Self {
         self.cause = format!("{subject}: {}", self.cause);
+        self
+    }
+
+    /// This method names what has stopped the task, and adds to the fix that it can be skipped.
+    pub fn stopped_by(mut self, blocker: Blocker) -> Self {
+        self.fix = format!("{} {}", self.fix, blocker.extent.advice());
+        self.blocker = Some(Box::new(blocker));
         self
     }
 

@@ -142,6 +142,19 @@ impl ColumnMasker {
         self.version(table).table.clone()
     }
 
+    /// This function makes a masker that knows what a new shard with these tables would, and no more.
+    pub fn surveying(policy: Arc<Policy>, tables: &[TableColumns]) -> Self {
+        let mut masker = Self::new(policy);
+        masker.inherit(tables);
+        masker.survey(tables);
+        masker
+    }
+
+    /// This method says whether a rule hides the column, under its present name or for what it was made from.
+    pub fn hides(&self, table: &TableName, column: &str) -> bool {
+        self.policy.rules.hides(table, &self.history.of(table).aliases, column)
+    }
+
     /// This method says whether a rule hides a column of the table's key, or hashes one that a custom key may hold.
     pub fn may_hide_keys(&self, table: &TableSchema) -> bool {
         let table = TableSchema {

@@ -9,6 +9,7 @@ mod read_back;
 mod record_encoder;
 mod records;
 mod route;
+mod row_search;
 mod sequence;
 mod topic;
 
@@ -25,6 +26,7 @@ pub use read_back::{
 pub use record_encoder::RecordEncoder;
 pub use records::{Record, Records};
 pub use route::{OwnTopic, Route};
+pub use row_search::SizeTest;
 pub use sequence::Sequence;
 use serde_json::{Map, Value};
 use tailrace_change::{Batch, Error, Result, TableName, TableSchema};

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use serde_json::{Map, Value};
 use tailrace_change::{Batch, ControlEvent, Error, Result, State, TableName, TableStates};
 
-use super::{Encoder, Format, Record, Records};
+use super::row_search::RowSearch;
+use super::{Encoder, Format, Record, Records, SizeTest};
 use crate::{Ack, Progress};
 
 /// Each attempt of a task has one such encoder.
@@ -14,14 +15,19 @@ pub struct RecordEncoder {
     progress: Arc<Progress>,
     /// Readers drop repeats by their sequences, so the rows of a second copy need new ones.
     may_repeat: bool,
+    search: Option<RowSearch>,
 }
 
 impl RecordEncoder {
-    pub fn new(format: &dyn Format, shard: &str, progress: Arc<Progress>) -> Self {
+    pub fn new(format: &Arc<dyn Format>, shard: &str, progress: Arc<Progress>) -> Self {
         Self {
             encoder: format.encoder(shard),
             progress,
             may_repeat: true,
+            search: Some(RowSearch {
+                format: format.clone(),
+                shard: shard.to_owned(),
+            }),
         }
     }
 
@@ -36,11 +42,13 @@ impl RecordEncoder {
     /// A table that the format refuses is parked in `states`, and its changes are counted as left out.
     pub async fn encode(&mut self, batch: &Batch, ack: &mut Ack, states: &mut TableStates) -> Result<Records> {
         let mut records = self.encode_all(batch, states).await?;
+        self.explain_refusals(batch, &mut records, &|_, _| false).await;
         records.park_refused(batch, states, ack, &self.progress);
         Ok(records)
     }
 
-    /// A sink that may refuse tables too calls this, adds its own refusals, and then calls [`Records::park_refused`].
+    /// A sink that may refuse tables too calls this, adds its own refusals, and then calls [`Self::explain_refusals`]
+    /// and [`Records::park_refused`].
     pub async fn encode_all(&mut self, batch: &Batch, states: &TableStates) -> Result<Records> {
         if self.may_repeat {
             self.mark_resent_tables(batch, states);
@@ -50,8 +58,25 @@ impl RecordEncoder {
         // The encoder may have refused the same tables, with less to say about why.
         let of_encoder = std::mem::replace(&mut records.refused, refused);
         of_encoder.iter().for_each(|(table, why)| records.refuse(table, why));
-        self.encoder.convert(&mut records).await?;
+        if let Err(error) = self.encoder.convert(&mut records).await {
+            return Err(self.explain_failure(batch, error, &|_, _| false).await);
+        }
         Ok(records)
+    }
+
+    /// This method names the row in each refusal that one row has caused, so that an operator can skip it.
+    pub async fn explain_refusals(&mut self, batch: &Batch, records: &mut Records, is_too_large: SizeTest<'_>) {
+        if let Some(search) = self.search.as_ref().filter(|_| !records.refused.is_empty()) {
+            Box::pin(search.explain_refusals(batch, records, is_too_large)).await;
+        }
+    }
+
+    /// This method does the same for an error that stops the task.
+    pub async fn explain_failure(&mut self, batch: &Batch, error: Error, is_too_large: SizeTest<'_>) -> Error {
+        match &self.search {
+            Some(search) => Box::pin(search.explain_failure(batch, error, is_too_large)).await,
+            None => error,
+        }
     }
 
     pub fn origin_of(&self, records: &Records, record: &Record) -> Map<String, Value> {
@@ -61,7 +86,7 @@ impl RecordEncoder {
     /// The states tell of a second copy that began in an earlier attempt.
     fn mark_resent_tables(&mut self, batch: &Batch, states: &TableStates) {
         for (_, event) in &batch.events {
-            if let ControlEvent::CopyStarted(table) = event {
+            if let ControlEvent::CopyStarted(table) | ControlEvent::PartlyCopied { table, .. } = event {
                 self.encoder.mark_resent(table);
             }
         }
@@ -144,6 +169,7 @@ mod tests {
                 encoder,
                 progress: Arc::default(),
                 may_repeat: true,
+                search: None,
             },
             calls,
         )

@@ -1,7 +1,7 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use tailrace_change::{Batch, Change, Error, ErrorKind, State, TableName, TableStatus};
+use tailrace_change::{Batch, Blocker, Change, Error, ErrorKind, State, TableName, TableStatus};
 
 /// A sink leaves out the changes of a parked table, while the task's other tables go on.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -15,6 +15,9 @@ pub struct ParkedTable {
     /// The sink tries the table again by itself.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     is_retried: bool,
+    /// The table is parked for this alone.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub blocker: Option<Box<Blocker>>,
 }
 
 impl ParkedTable {
@@ -25,6 +28,7 @@ impl ParkedTable {
             way_out: error.fix,
             missed_from: BTreeMap::new(),
             is_retried: false,
+            blocker: error.blocker,
         }
     }
 
@@ -62,6 +66,8 @@ impl ParkedTable {
             fix: Some(self.error().fix),
             since_micros: None,
             parked_because: Some(self.cause.clone()),
+            blocker: self.blocker.clone(),
+            skipped: Vec::new(),
         }
     }
 
@@ -74,6 +80,10 @@ impl ParkedTable {
             true => format!("{way_out}. The table then goes on by itself."),
             false => format!("{way_out}; then resume it with `tailrace copy PIPELINE {table}`."),
         };
-        Error::new(ErrorKind::Unsupported, format!("table {table} is parked: {cause}"), fix)
+        let error = Error::new(ErrorKind::Unsupported, format!("table {table} is parked: {cause}"), fix);
+        match &self.blocker {
+            Some(blocker) => error.stopped_by((**blocker).clone()),
+            None => error,
+        }
     }
 }

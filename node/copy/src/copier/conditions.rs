@@ -2,8 +2,8 @@
 
 use tailrace_change::{Result, TableSchema};
 
-use super::Copier;
 use super::planning::Job;
+use super::{Copier, partial};
 use crate::schedule::Purpose;
 use crate::{ChangeLog, Chunk, KeyRange, TableReader};
 
@@ -23,15 +23,25 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
     /// The source's index must have every row, since a cascade may bring one into the filter.
     pub(super) fn condition(&self, log: &L, purpose: Purpose, table: &TableSchema) -> Option<String> {
         let task = &log.sender().task;
-        let filters = task.requirements.filters.as_ref()?;
+        let dialect = R::DIALECT?;
+        let filters = task.requirements.filters.iter();
         let pushed = filters
-            .pushed(table, R::DIALECT?)
+            .clone()
+            .flat_map(|filters| filters.pushed(table, dialect))
             .filter(|_| self.fill_of(purpose, &table.name).is_none());
-        // A repair and `verify` must see every row that the sink may hold.
+        // Planning has refused a condition that does not fit.
+        let selection = partial::selection(log, purpose, table).ok().flatten();
+        // A repair and `verify` must see every row that the sink may hold. A partial copy has a condition of its own.
         let given = filters
-            .for_copy(&table.name)
-            .filter(|_| purpose == Purpose::Copy && task.is_owner);
-        let conditions = Vec::from_iter(pushed.chain(given).map(|condition| format!("({condition})")));
+            .flat_map(|filters| filters.for_copy(&table.name))
+            .filter(|_| purpose == Purpose::Copy && task.is_owner && selection.is_none());
+        let chosen = selection.as_ref().and_then(|selection| selection.pushed(dialect));
+        let conditions = Vec::from_iter(
+            pushed
+                .chain(given)
+                .chain(chosen)
+                .map(|condition| format!("({condition})")),
+        );
         (!conditions.is_empty()).then(|| conditions.join(" AND "))
     }
 }

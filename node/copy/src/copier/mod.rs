@@ -3,6 +3,7 @@
 mod choice;
 mod conditions;
 mod keyless;
+mod partial;
 mod planning;
 mod round;
 #[cfg(test)]
@@ -35,7 +36,9 @@ const MOST_PAUSED: usize = 64;
 #[derive(Debug, Clone, Copy, serde::Deserialize, schemars::JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct CopyOptions {
+    /// A task reads this many chunks at once.
     pub connections: NonZeroU8,
+    /// One query reads at most this many rows.
     pub chunk_rows: NonZeroU32,
 }
 
@@ -125,6 +128,7 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
         log.refresh_index().await?;
         log.flush().await?;
         log.take_requests();
+        log.state_mut().begin_partial_copies();
         self.scans_seen = log.sender().scans.revision();
         self.schedule.update(log.sender().scans.wanted(), log);
         self.end_unselected_scans(log).await?;
@@ -304,8 +308,14 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
                 + queued.clone().map(estimate).sum::<u64>(),
         };
         progress.copying(Some(copy));
+        for table in &state.tables {
+            progress.copied_of_table(&table.name, table.rows, estimate(&table.name));
+        }
         let counts = (copy.tables_done, copy.tables);
         if self.reported.replace(counts) != Some(counts) {
+            for name in queued.clone() {
+                progress.copied_of_table(name, 0, estimate(name));
+            }
             progress.copying_tables(
                 state
                     .tables

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tailrace_change::{Batch, ControlEvent, Error, ErrorKind, Result, TableName};
 
-use super::{Copier, OpenTable, progress_of};
+use super::{Copier, OpenTable, partial, progress_of};
 use crate::schedule::Purpose;
 use crate::state::Replacing;
 use crate::{ChangeLog, ChunkSize, KeyRange, Lookup, Table, TableReader};
@@ -233,6 +233,7 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
         };
         let task = log.sender().task.clone();
         let may_hide_key = log.may_hide_key(name);
+        let is_partial = partial::selection(log, purpose, &table.schema)?.is_some();
         let Some(progress) = progress_of(&mut self.schedule, log, purpose, name) else {
             return Ok(Vec::new());
         };
@@ -250,7 +251,7 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
             progress.moved = None;
         }
         if is_start && !matches!(purpose, Purpose::Scan(_)) {
-            let fill = log.begin_fill(name);
+            let fill = if is_partial { None } else { log.begin_fill(name) };
             if let Some(open) = self.tables.get_mut(name) {
                 open.fill = fill.map(|fill| (purpose, fill));
                 open.read_at = None;
@@ -353,11 +354,12 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
             return Ok(());
         };
         let keys = keys[..keys.len().min(most)].to_vec();
-        if let Some(rows) = self
+        if let Some(mut rows) = self
             .reader
             .read_keys(&mut self.connections[0], table, &keys, log)
             .await?
         {
+            partial::choose(log, Purpose::Copy, &table.schema, &mut rows)?;
             plan.add_keyed_read(name, KeyedRead::MovedRows(keys.len()), rows);
         } else if let Some(moved) = log
             .state_mut()

@@ -9,10 +9,10 @@ use tailrace_connector::Definitions;
 
 use super::conditions::read_chunk;
 use super::planning::{Activity, Failure, Job, KeyedRead, Plan};
-use super::{Copier, deliver, end_scan, is_among, progress_of, send_rows};
+use super::{Copier, deliver, end_scan, is_among, partial, progress_of, send_rows};
 use crate::schedule::{NamedRange, Purpose};
 use crate::state::TableCopy;
-use crate::{ChangeLog, Key, KeyRange, LogOffset, TableReader};
+use crate::{ChangeLog, Chunk, Key, KeyRange, LogOffset, TableReader};
 
 /// A copy waits this long for the log to reach its end, and then goes on without that.
 const LONGEST_CATCH_UP: Duration = Duration::from_secs(2);
@@ -105,15 +105,19 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
         let mut cursors = Vec::new();
         let mut batches = Vec::new();
         for (index, job) in jobs.into_iter().enumerate() {
-            match chunks[index % count].pop_front() {
+            let choose = |mut chunk: Chunk| {
+                // The sizes of later chunks follow from what was read, and not from what is left of it.
+                let read = (chunk.batch.changes.len(), chunk.batch.size());
+                partial::choose(log, job.purpose, &job.table.schema, &mut chunk.batch).map(|()| (chunk, read))
+            };
+            match chunks[index % count].pop_front().map(|chunk| chunk.and_then(choose)) {
                 None => {}
-                Some(Ok(chunk)) => {
-                    let rows = chunk.batch.changes.len();
+                Some(Ok((chunk, (rows, bytes)))) => {
                     cursors.push(Cursor {
                         job,
                         next: chunk.next,
                         rows,
-                        bytes: chunk.batch.size(),
+                        bytes,
                     });
                     batches.push(chunk.batch);
                 }
@@ -209,7 +213,9 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
         let chunks = cursors.into_iter().zip(batches);
         let (small, others): (Vec<_>, Vec<_>) = chunks
             .filter(|(cursor, _)| !is_void(cursor.job.purpose, &cursor.job.table.schema.name))
-            .partition(|(cursor, _)| cursor.job.purpose == Purpose::Copy && cursor.job.range.upto.is_empty());
+            .partition(|(Cursor { job, .. }, batch)| {
+                job.purpose == Purpose::Copy && job.range.upto.is_empty() && batch.events.is_empty()
+            });
         self.send_small_tables(log, small, &mut plan.finished).await?;
         for (cursor, batch) in others {
             let (purpose, table) = (cursor.job.purpose, cursor.job.table.clone());
@@ -247,7 +253,12 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
             }
         }
         for failure in plan.failures {
-            if !is_among(&failure.table, &altered) {
+            // A copy that has been begun again may have another condition, or none.
+            let is_void = match failure.activity {
+                Activity::Reading(purpose) => is_void(purpose, &failure.table),
+                Activity::Describing | Activity::LookingUp => is_among(&failure.table, &altered),
+            };
+            if !is_void {
                 self.fail(log, failure).await?;
             }
         }
@@ -372,6 +383,7 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
         };
         let progress = &mut log.state_mut().tables[index];
         let replaces = progress.replacing.is_some();
+        let is_partial = progress.condition.is_some();
         if schema.is_some()
             && let Some(moved) = &progress.moved
         {
@@ -410,11 +422,15 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
             log.send(Batch::of_event(event)).await?;
         }
         if requirements.definitions != Definitions::Never
+            && !is_partial
             && let Some(schema) = schema
         {
             log.send(Batch::of_event(SchemaChange::Defined(schema))).await?;
         }
-        tracing::info!("copied table {name}");
+        tracing::info!(
+            "copied {}table {name}",
+            if is_partial { "the chosen rows of " } else { "" }
+        );
         self.done.tables_done += 1;
         self.done.rows_done += log.state_mut().tables.remove(index).rows;
         let last = if replaces {
@@ -441,6 +457,10 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
                 return end_scan(log, purpose, ScanEnd::Failed(error)).await;
             }
             Activity::Reading(Purpose::Copy) if error.is_fatal() => {
+                if partial::condition_of(log, Purpose::Copy, &name).is_some() {
+                    self.tables.remove(&name);
+                    return partial::give_up(log, &name, error).await;
+                }
                 log.state_mut().tables.retain(|table| table.name != name);
                 return log
                     .send(Batch::of_event(ControlEvent::Refused {

@@ -1,6 +1,6 @@
 //! Every batch first passes the rules that hide columns, so nothing later meets a table that they do not fit.
 
-use tailrace_change::{Batch, Result};
+use tailrace_change::{Batch, ControlEvent, Error, ErrorKind, Result};
 use tailrace_columns::ColumnMasker;
 use tailrace_connector::{Checkpointer, Progress};
 
@@ -33,6 +33,7 @@ pub(super) fn apply(
     checkpointer: &mut Checkpointer,
     progress: &Progress,
 ) {
+    refuse_hidden_condition(masker, batch, progress);
     let count = batch.changes.len();
     masker.apply(batch);
     if batch.changes.len() < count {
@@ -42,6 +43,22 @@ pub(super) fn apply(
         progress.warn(warning);
     }
     store(masker, checkpointer);
+}
+
+/// The rows that a partial copy chooses would give away a hidden column that its condition reads. The command has
+/// refused such a condition, but the rules or the table may have changed since.
+fn refuse_hidden_condition(masker: &ColumnMasker, batch: &mut Batch, progress: &Progress) {
+    if let Some((_, ControlEvent::PartlyCopied { table, columns })) = batch.events.first()
+        && let Some(column) = columns.iter().find(|column| masker.hides(table, column))
+    {
+        let cause = format!("the partial copy of table {table} sends nothing, since a rule hides column {column}");
+        progress.warn_of_event(Error::new(
+            ErrorKind::Config,
+            cause,
+            "Choose the rows by other columns.",
+        ));
+        batch.retain_changes(|_| false);
+    }
 }
 
 fn store(masker: &mut ColumnMasker, checkpointer: &mut Checkpointer) {

@@ -142,7 +142,7 @@ impl Stage {
             {
                 return;
             }
-            Outcome::Equal => return drop(states.clear(table)),
+            Outcome::Equal => return self.end_repair(table),
             Outcome::AwaitsOperator => (None, false),
             Outcome::HeldBack(obstacle) => (Some(obstacle), false),
             Outcome::HeldBackForNow(obstacle) => (Some(obstacle), true),

@@ -166,6 +166,7 @@ impl Reporter {
                 source_time: it.micros.map(rfc3339),
                 is_consistent: it.is_consistent,
             }),
+            blockers: super::blockers::list(error.as_ref(), &stats),
             notices: stats.has_resumed.then(|| self.summary.notices.clone()),
         };
         let buffered_bytes = self.task.context.memory.held();

@@ -36,16 +36,7 @@ impl Summary {
         let mut notices = Notices::default();
         let (mut divergences, mut gists) = (Vec::new(), Vec::new());
         for status in &statuses {
-            let listed = TableState {
-                table: status.table.to_string(),
-                state: status.state.name().to_owned(),
-                cause: Some(shorten(&status.cause)).filter(|cause| !cause.is_empty()),
-                since: status.since_micros.map(rfc3339),
-                fix: status
-                    .fix
-                    .as_ref()
-                    .map(|fix| shorten(&fill_in_table(&status.table, fix, key))),
-            };
+            let listed = listed(status, key);
             if status.state == State::Diverged {
                 gists.push((status.table.clone(), gist(&status.cause)));
                 divergences.push(Error::new(
@@ -121,6 +112,27 @@ impl Summary {
     }
 }
 
+/// This function returns each table that is not streaming, with its state as the operator sees it.
+pub(crate) fn table_states(stats: &TaskStats, key: &TaskKey) -> impl Iterator<Item = (TableStatus, TableState)> {
+    statuses(stats).into_iter().map(move |status| {
+        let listed = listed(&status, key);
+        (status, listed)
+    })
+}
+
+fn listed(status: &TableStatus, key: &TaskKey) -> TableState {
+    TableState {
+        table: status.table.to_string(),
+        state: status.state.name().to_owned(),
+        cause: Some(shorten(&status.cause)).filter(|cause| !cause.is_empty()),
+        since: status.since_micros.map(rfc3339),
+        fix: status
+            .fix
+            .as_ref()
+            .map(|fix| shorten(&fill_in_table(&status.table, fix, key))),
+    }
+}
+
 /// This function returns one status for each table, in the order in which they are listed.
 fn statuses(stats: &TaskStats) -> Vec<TableStatus> {
     let mut by_table: BTreeMap<_, _> = stats
@@ -147,6 +159,8 @@ fn statuses(stats: &TaskStats) -> Vec<TableStatus> {
             fix: None,
             since_micros: None,
             parked_because: None,
+            blocker: None,
+            skipped: Vec::new(),
         };
         let status = by_table.entry(table).or_insert_with(first_copy);
         if status.state == State::Repairing {

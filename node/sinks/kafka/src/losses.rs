@@ -150,5 +150,7 @@ pub fn missing_status(UsedTopic { table, topic, .. }: &UsedTopic) -> TableStatus
         fix: Some(fix.into()),
         since_micros: None,
         parked_because: None,
+        blocker: None,
+        skipped: Vec::new(),
     }
 }

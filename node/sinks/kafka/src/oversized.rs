@@ -25,12 +25,16 @@ struct Pointer {
     origin: serde_json::Map<String, serde_json::Value>,
 }
 
+pub fn exceeds(record: &Record, topic: &Topic) -> bool {
+    record.size() + RECORD_OVERHEAD > topic.max_bytes
+}
+
 /// This function returns the record's size and its topic, if it is too large for that topic.
 fn excess<'a>(record: &Record, topics: &'a [Option<Arc<Topic>>]) -> Option<(usize, &'a Topic)> {
     let bytes = record.size() + RECORD_OVERHEAD;
     topics[record.route as usize]
         .as_deref()
-        .filter(|topic| bytes > topic.max_bytes)
+        .filter(|topic| exceeds(record, topic))
         .map(|topic| (bytes, topic))
 }
 

@@ -49,7 +49,28 @@ impl SinkWriter for TaskWriter {
     ) -> Result<()> {
         let mut records = self.encoder.encode_all(&batch, &checkpointer.tables).await?;
         self.refuse_oversized(&mut records);
+        let is_too_large = |records: &Records, record: &Record| {
+            let exceeds = |key_bytes: usize| {
+                record
+                    .value
+                    .as_ref()
+                    .is_some_and(|it| it.len() + key_bytes > self.largest_record)
+            };
+            self.stream.config.oversized != Oversized::Pointer
+                && exceeds(LONGEST_KEY * 4)
+                && exceeds(partition_key(records, record).len())
+        };
+        self.encoder.explain_refusals(&batch, &mut records, &is_too_large).await;
         records.park_refused(&batch, &mut checkpointer.tables, &mut ack, &self.progress);
+        if self.stream.config.oversized == Oversized::Stop
+            && let Some(record) = records.records.iter().find(|record| is_too_large(&records, record))
+        {
+            let item = self.item(&records, record);
+            let error = self
+                .too_large(&item)
+                .context(format_args!("table {}", item.route.table));
+            return Err(self.encoder.explain_failure(&batch, error, &is_too_large).await);
+        }
         let last = batch.changes.last();
         let is_copy = last.is_some_and(|change| change.op == Op::Read);
         let committed_micros = last.and_then(|change| batch.origins[change.origin as usize].commit_micros);

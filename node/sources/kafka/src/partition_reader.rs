@@ -9,7 +9,7 @@ use rdkafka::consumer::Consumer;
 use rdkafka::error::RDKafkaErrorCode as Code;
 use rdkafka::message::BorrowedMessage;
 use rdkafka::{Message, Offset, TopicPartitionList};
-use tailrace_change::{Batch, ControlEvent, Error, ErrorKind, Result, Span, TableName};
+use tailrace_change::{Batch, Blocker, ControlEvent, Error, ErrorKind, Result, Span, TableName};
 use tailrace_connector::TaskContext;
 use tokio::sync::mpsc;
 
@@ -266,7 +266,9 @@ impl PartitionReader {
                     _ => return Err(topics.explain("read the topics", &error)),
                 },
             }
-            if state.batch.size() >= most_bytes {
+            // The next record may stop the task too, which must not undo a skip.
+            let has_skipped = matches!(state.batch.events.last(), Some((_, ControlEvent::Skipped(_))));
+            if state.batch.size() >= most_bytes || has_skipped {
                 break;
             }
         }
@@ -309,7 +311,7 @@ impl PartitionReader {
         )
     }
 
-    /// This method sends an unreadable record to the dead-letter topic, and fails if there is none.
+    /// This method sends an unreadable record to the dead-letter topic, if there is one.
     fn divert(
         &self,
         topics: &TopicClient,
@@ -318,12 +320,7 @@ impl PartitionReader {
         state: &mut ReadState,
     ) -> Result<()> {
         let Some(dead_letter_topic) = &self.config.dead_letter_topic else {
-            let fix = "Correct [source.types] or source.topics, or set source.dead_letter_topic to go past it.";
-            return Err(Error::new(
-                ErrorKind::Unsupported,
-                format!("{}: {cause}", self.place_of(message)),
-                fix,
-            ));
+            return self.skip_or_stop(message, cause, state);
         };
         let hides_columns = self.task.requirements.hides_columns;
         dead_letters::send(&topics.connection, dead_letter_topic, message, cause, hides_columns)?;
@@ -342,6 +339,35 @@ impl PartitionReader {
             let why = Error::new(ErrorKind::Unsupported, warning, fix);
             state.batch.add_event(ControlEvent::Diverged { table, why });
         }
+        Ok(())
+    }
+
+    /// This method fails unless an operator has asked to skip the unreadable record.
+    fn skip_or_stop(&self, message: &BorrowedMessage, cause: &str, state: &mut ReadState) -> Result<()> {
+        let (topic, offset) = (message.topic(), message.offset());
+        let record = state.unpacker.unpack(&self.config, message).ok().flatten();
+        let table = record.and_then(|record| record.envelope.table());
+        // A replay for a parked table meets again what has been skipped.
+        let is_replayed = self.position.replays.get(topic).is_some_and(|it| offset < it.until);
+        if is_replayed
+            && table
+                .as_ref()
+                .is_none_or(|it| !self.position.should_send(topic, offset, it, false))
+        {
+            return Ok(());
+        }
+        let blocker = Blocker::of_record(topic, offset, table);
+        if !self.task.skips(&blocker.id) {
+            let fix = "Correct [source.types] or source.topics, or set source.dead_letter_topic to go past it.";
+            let why = Error::new(
+                ErrorKind::Unsupported,
+                format!("{}: {cause}", self.place_of(message)),
+                fix,
+            );
+            return Err(why.stopped_by(blocker));
+        }
+        self.task.progress.left_out(1);
+        state.batch.add_event(ControlEvent::Skipped(Box::new(blocker)));
         Ok(())
     }
 

@@ -19,7 +19,7 @@ mod start;
 mod stream;
 mod wire;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::sync::Arc;
 
@@ -162,6 +162,10 @@ impl Source for PostgresSource {
 
     fn copies_taken(&self, position: &str) -> BTreeMap<String, String> {
         Position::parse(position).map_or_else(BTreeMap::new, |position| position.copy.requests().clone())
+    }
+
+    fn partial_copies_taken(&self, position: &str) -> BTreeSet<String> {
+        Position::parse(position).map_or_else(BTreeSet::new, |position| position.copy.partial_requests().clone())
     }
 
     fn rank(&self, position: &str) -> u64 {

@@ -3,7 +3,8 @@
 
 use std::sync::Arc;
 
-use tailrace_change::{Error, ErrorKind, Result, Row, TableStates};
+use tailrace_change::{Error, ErrorKind, Extent, Result, Row, TableStates};
+use tailrace_connector::blocking_row;
 
 use super::script::{Script, equalities, literal, text_of, value};
 use super::{Entry, Gathered, Group, Item, Mode, Stopped, Work, run};
@@ -53,6 +54,17 @@ pub async fn apply_apart(gathered: &Gathered, catalog: &mut Catalog, states: &Ta
         }
     }
     Ok(stopped)
+}
+
+/// An operator can skip the row if a replay or a repair can tell it from the others.
+fn blocked_by(item: Item, why: Error) -> Error {
+    let blocker = blocking_row(item.batch, item.change, None);
+    Error {
+        blocker: blocker
+            .filter(|it| it.extent == Extent::Record || it.key.is_some())
+            .map(Box::new),
+        ..why
+    }
 }
 
 struct Recovery<'a> {
@@ -114,7 +126,7 @@ impl Recovery<'_> {
         if refusal.kind == RefusalKind::Duplicate
             && let Some(why) = self.collision(row).await?
         {
-            return Ok(Err(why));
+            return Ok(Err(blocked_by(item, why)));
         }
         // A row may break several constraints, and the target names one at a time.
         let in_turn = std::iter::repeat_n([Remedy::Evict, Remedy::Loosen], self.layout.fields.len() + 2).flatten();
@@ -144,7 +156,7 @@ impl Recovery<'_> {
                 Err(next) => refusal = next,
             }
         }
-        Ok(Err(self.explain(&refusal, Some(row))))
+        Ok(Err(blocked_by(item, self.explain(&refusal, Some(row)))))
     }
 
     /// This method returns an error if another shard has a row with this key.

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow_array::Array;
-use tailrace_change::{Batch, Change, Op, Row, TableName, TableSchema, Value};
+use tailrace_change::{Batch, Change, Extent, Op, Row, TableName, TableSchema, Value};
+use tailrace_connector::blocking_row;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::arrays::{OutputRow, RowLabels, record_batch};
@@ -166,6 +167,31 @@ pub fn items(
         )?);
     }
     Ok(items)
+}
+
+/// This function names the first row that does not fit by itself, so that an operator can skip it. A mirror is then
+/// repaired, which needs the row's key.
+pub fn name_row(
+    refusal: TableError,
+    batch: &Batch,
+    routed: &[Routed],
+    layout: &Arc<Layout>,
+    labels: RowLabels,
+    mode: Mode,
+) -> TableError {
+    let TableError::Unfit(mut error) = refusal else {
+        return refusal;
+    };
+    let is_unfit = |row: &&Routed| {
+        let alone = entries(batch, std::slice::from_ref(*row), &layout.key, mode);
+        items(layout, &alone, labels, mode).is_err()
+    };
+    let found = routed.iter().find(is_unfit);
+    error.blocker = found
+        .and_then(|row| blocking_row(batch, row.numbered.0, None))
+        .filter(|it| mode == Mode::Append || it.extent == Extent::Record || it.key.is_some())
+        .map(Box::new);
+    TableError::Unfit(error)
 }
 
 /// Invalid dates become NULL, and as keys they would overwrite each other.

@@ -51,6 +51,8 @@ impl Split {
             fix: Some(fix),
             since_micros: None,
             parked_because: None,
+            blocker: None,
+            skipped: Vec::new(),
         }
     }
 

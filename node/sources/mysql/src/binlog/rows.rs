@@ -173,7 +173,10 @@ impl Transaction {
 
 impl BinlogReader<'_> {
     pub(super) fn rows(&mut self, code: u8, offset: u64, event: &[u8]) -> Result<()> {
-        let rows = Rows::parse(code, event).map_err(|why| self.unreadable("a rows event", why))?;
+        let rows = match Rows::parse(code, event) {
+            Ok(rows) => rows,
+            Err(why) => return self.skip_or_stop(Vec::new(), self.unreadable("a rows event", why)),
+        };
         let Some(sent) = self.transaction()?.count(&rows.data) else {
             return Err(self.differs_from_sent());
         };
@@ -212,7 +215,8 @@ impl BinlogReader<'_> {
         }
         if !rows.is_full {
             let cause = format!("table {name}: a session logged only some columns of its rows");
-            return Err(self.stop(&cause, "Keep binlog_row_image at FULL in every session, and"));
+            let why = self.stop(&cause, "Keep binlog_row_image at FULL in every session, and");
+            return self.skip_or_stop(vec![name.clone()], why);
         }
         if plan.table.key.is_empty() {
             self.position.copy.record_keyless_write(name, &self.events.log_position);
@@ -250,6 +254,9 @@ impl BinlogReader<'_> {
         let rows_read = next.row.wrapping_sub(open.next_row(offset));
         open.changes = open.changes.wrapping_add(rows_read);
         open.numbering = (offset, next.row);
-        decoded.map_err(|why| self.unreadable(&format!("a row of table {name}"), why))
+        let Err(why) = decoded else { return Ok(()) };
+        // Nothing shows where the event's next row starts.
+        let why = self.unreadable(&format!("a row of table {name}"), why);
+        self.skip_or_stop(vec![name.clone()], why)
     }
 }

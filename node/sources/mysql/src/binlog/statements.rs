@@ -85,18 +85,16 @@ impl BinlogReader<'_> {
             Statement::XaCommit(xid) => Box::pin(self.xa_commit(&xid, event.offset)).await?,
             Statement::XaRollback(xid) => self.xa_forget(&xid),
             Statement::Writes(tables) => {
-                if let Some(table) = tables.iter().find(|table| self.maps.table_filter.contains(table)) {
-                    return Err(self.stop(
-                        &format!("table {table}: a change was logged as a statement, not as rows"),
-                        LOG_ROWS,
-                    ));
+                let captured = Vec::from_iter(tables.into_iter().filter(|it| self.maps.table_filter.contains(it)));
+                if let Some(table) = captured.first() {
+                    let cause = format!("table {table}: a change was logged as a statement, not as rows");
+                    self.skip_or_stop(captured, self.stop(&cause, LOG_ROWS))?;
                 }
             }
             Statement::Call(database) if self.maps.table_filter.touches(&database) => {
-                return Err(self.stop(
-                    &format!("a stored function of {database} was logged as a statement, not as rows"),
-                    LOG_ROWS,
-                ));
+                let cause = format!("a stored function of {database} was logged as a statement, not as rows");
+                // A function may write to any database.
+                self.skip_or_stop(Vec::new(), self.stop(&cause, LOG_ROWS))?;
             }
             Statement::Ddl(effects) => self.ddl(&effects, &text, &database, event),
             Statement::Unknown(names) => {

@@ -1,6 +1,6 @@
 //! The reader opens a transaction at its GTID event, and then commits it or rolls it back.
 
-use tailrace_change::{BatchMark, ControlEvent, Result, Span};
+use tailrace_change::{BatchMark, Blocker, ControlEvent, Result, Span};
 
 use super::event::{Event, TABLE_MAP};
 use super::maps::{Columns, Loaded};
@@ -49,6 +49,8 @@ pub struct Transaction {
     pub may_roll_back: bool,
     pub buffer: Option<TransactionBuffer>,
     pub xid: Option<String>,
+    /// Events have been passed for these.
+    pub skipped: Vec<Blocker>,
 }
 
 impl Transaction {
@@ -116,6 +118,7 @@ impl BinlogReader<'_> {
             may_roll_back: self.charsets.flavor == Flavor::Mariadb,
             buffer: header.is_xa.then(|| TransactionBuffer::new(self.sender)),
             xid: None,
+            skipped: Vec::new(),
         });
         self.maps.trim();
         Ok(())
@@ -243,6 +246,7 @@ impl BinlogReader<'_> {
         let Some(mut ended) = self.open.take() else {
             return Ok(());
         };
+        self.report_skips(&mut ended);
         if ended.is_announced {
             let origin = ended.add_origin(
                 &self.events.log_position.file,

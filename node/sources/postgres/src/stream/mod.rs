@@ -9,6 +9,7 @@ mod feedback;
 mod lookups;
 mod pgoutput;
 mod plan;
+mod skips;
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -189,7 +190,7 @@ impl<'a> Log<'a> {
     async fn handle(&mut self, frame: Frame) -> Result<()> {
         match frame.tag {
             b'd' => {}
-            b'E' => return Err(self.stream_error(&frame.body)),
+            b'E' => return Err(Box::pin(self.skip_or_stop(self.stream_error(&frame.body))).await),
             b'c' | b'C' => return Err(self.host.unavailable(DOING, "the server is shutting down")),
             _ => return Ok(()),
         }
@@ -449,7 +450,7 @@ impl ChangeLog for Log<'_> {
 
     fn take_requests(&mut self) {
         let settings = self.sender.task.task_settings.borrow();
-        self.has_moved |= self.position.copy.take_requests(&settings.copies);
+        self.has_moved |= self.position.copy.take_all_requests(&settings);
     }
 
     fn is_between_transactions(&self) -> bool {

@@ -16,6 +16,7 @@ mod postgres;
 mod ratios;
 mod repair;
 mod scale;
+mod shards;
 mod sysbench;
 mod warming;
 mod workloads;
@@ -39,7 +40,7 @@ enum Command {
     Databases(databases::Options),
     /// How long delivery pauses when a node or a primary is lost, or a node is drained
     Failover(failover::Options),
-    /// 3,000 real tasks on three nodes, through a lost leader, a freeze and a rolling restart
+    /// 10,000 real tasks on three nodes, each with a connection of its own and a change every minute
     Scale(scale::Options),
     /// A huge transaction and a frozen broker, with the node's peak memory
     Long(long::Options),

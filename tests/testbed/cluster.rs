@@ -86,9 +86,12 @@ impl Cluster {
         cluster.with_nodes(size)
     }
 
+    /// These nodes are for benchmarks, so they know their true size, and move tasks for load as they would by default.
     pub fn start_at_distance(size: usize, round_trip: Duration) -> Self {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let cluster = Self {
             round_trip,
+            node_options: vec![format!("--cores={cores}")],
             ..Self::default()
         };
         cluster.with_nodes(size)

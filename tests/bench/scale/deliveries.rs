@@ -22,7 +22,8 @@ struct Seen {
     committed: HashMap<String, SystemTime>,
     /// These are the tasks that have delivered a copied row.
     copied: HashSet<String>,
-    streamed: u64,
+    /// Each streamed change took this long from its commit to the reader.
+    delays: Vec<Duration>,
 }
 
 impl Deliveries {
@@ -48,8 +49,20 @@ impl Deliveries {
         Self(seen)
     }
 
-    pub fn streamed(&self) -> u64 {
-        self.0.lock().streamed
+    pub fn streamed(&self) -> usize {
+        self.0.lock().delays.len()
+    }
+
+    /// This method waits for a change of each task, and returns the median, the 99th percentile and the longest of the
+    /// delays so far.
+    pub fn delays(&self, tasks: usize) -> [Duration; 3] {
+        wait::eventually_within(PATIENCE, "each task has delivered a change", || {
+            let delivering = self.0.lock().committed.len();
+            (delivering == tasks).then_some(()).ok_or(format!("{delivering} have"))
+        });
+        let mut delays = self.0.lock().delays.clone();
+        delays.sort();
+        [50, 99, 100].map(|percent| delays[(delays.len() - 1) * percent / 100])
     }
 
     /// A task counts as running before it has copied its table.
@@ -109,7 +122,7 @@ impl Seen {
         } else {
             let committed = UNIX_EPOCH + Duration::from_millis(source["ts_ms"].as_u64().expect("a commit time"));
             self.committed.insert(task, committed);
-            self.streamed += 1;
+            self.delays.push(committed.elapsed().unwrap_or_default());
         }
     }
 }

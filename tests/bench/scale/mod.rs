@@ -2,42 +2,48 @@
 
 mod debezium;
 mod deliveries;
+mod pacer;
 
+use std::sync::Arc;
 use std::thread::sleep;
 use std::time::{Duration, Instant, SystemTime};
 
 use clap::Args;
 use deliveries::Deliveries;
+use pacer::Pacer;
 use testbed::cluster::{Tasks, ZONES, owned_by};
 use testbed::owners::{History, Subject};
 use testbed::process::Usage;
-use testbed::{Cluster, Kafka, Load, MySql, connect, wait};
+use testbed::{Cluster, Kafka, Load, wait};
 
-use crate::megabytes;
+use crate::{megabytes, shards};
 
-const PATIENCE: Duration = Duration::from_secs(400);
-const WINDOW: Duration = Duration::from_secs(20);
+const PATIENCE: Duration = Duration::from_secs(900);
 /// The clients that a task needs only to start are closed within this time.
-const SETTLING: Duration = Duration::from_secs(15);
-/// Between a shard's transactions, of about four changes each. Every pipeline delivers each of them.
-const PAUSE: Duration = Duration::from_secs(15);
-const HOT_PAUSE: Duration = Duration::from_millis(500);
+const SETTLING: Duration = Duration::from_secs(10);
 
 #[derive(Args)]
 pub struct Options {
     /// MySQL servers, each a shard of every pipeline
-    #[arg(long, default_value_t = 30)]
+    #[arg(long, default_value_t = 50)]
     servers: usize,
-    #[arg(long, default_value_t = 100)]
+    /// Pipelines, each with an account of its own
+    #[arg(long, default_value_t = 200)]
     pipelines: usize,
-    /// Leave Debezium out
+    /// The time between two changes of a shard, and for which the cost is measured
+    #[arg(long, value_name = "TIME", default_value = "60s", value_parser = humantime::parse_duration)]
+    every: Duration,
+    /// Also freeze a follower, and restart every node in turn; the tasks must even out after each
     #[arg(long)]
-    alone: bool,
+    restarts: bool,
+    /// Also measure what a connector of Debezium costs
+    #[arg(long)]
+    debezium: bool,
 }
 
 struct Run {
     cluster: Cluster,
-    load: Load,
+    load: Arc<Load>,
     deliveries: Deliveries,
     history: History,
     servers: usize,
@@ -47,15 +53,13 @@ struct Run {
 pub fn run(options: &Options) {
     eprintln!("Starting Kafka, {} MySQL servers and three nodes", options.servers);
     let kafka = Kafka::start_at_full_speed();
-    let start = |_| MySql::start_with(&["--innodb-buffer-pool-size=16M", connect::MYSQL_OPTION]);
-    let servers: Vec<_> = (0..options.servers).map(start).collect();
+    let servers = shards::start_servers(options.servers, options.pipelines);
     let servers: Vec<_> = servers.iter().collect();
-    let load = Load::create("shop", &servers, 8);
-    let pipelines: Vec<_> = (0..options.pipelines)
-        .map(|_| load.pipeline().from(&servers).to(&kafka))
-        .collect();
+    let load = Arc::new(Load::create("shop", &servers, 1));
+    let pipelines = shards::pipelines(options.pipelines, &load, &servers, &kafka);
     let (history, count) = (History::start(&ZONES), options.servers * options.pipelines);
-    let (cluster, deliveries) = (Cluster::start(3), Deliveries::start(&kafka, &pipelines));
+    let cluster = Cluster::start_at_distance(3, Duration::ZERO);
+    let deliveries = Deliveries::start(&kafka, &pipelines);
     let mut run = Run {
         cluster,
         load,
@@ -73,32 +77,34 @@ pub fn run(options: &Options) {
     empty.print("three nodes, no task", None);
     let start = Instant::now();
     pipelines.iter().for_each(|pipeline| drop(run.cluster.apply(pipeline)));
-    let tasks = run.settled();
     run.deliveries.wait_for_copies(count);
     println!(
         "{count} tasks have copied their table {:.0} s after the first apply",
         start.elapsed().as_secs_f64()
     );
+    run.settled();
     sleep(SETTLING);
-    run.cost(WINDOW)
-        .print(&format!("{count} idle tasks"), Some((&empty, count)));
 
-    run.load.start_paced(|shard| if shard == 0 { HOT_PAUSE } else { PAUSE });
-    run.deliveries
-        .wait_for(&tasks.into_keys().collect::<Vec<_>>(), SystemTime::now());
-    let before = run.deliveries.streamed();
-    let cost = run.cost(WINDOW);
-    let rate = (run.deliveries.streamed() - before) / WINDOW.as_secs();
-    cost.print(
-        &format!("{count} tasks, {rate} changes a second"),
-        Some((&empty, count)),
+    let pacer = Pacer::start(run.load.clone(), servers.len(), options.every);
+    let title = format!("{count} tasks, each with a change in {:?}", options.every);
+    run.cost(options.every).print(&title, Some((&empty, count)));
+    let [median, high, longest] = run.deliveries.delays(count).map(|delay| delay.as_secs_f64());
+    println!(
+        "from commit to reader: {median:.2} s at the median, {high:.2} s at the 99th percentile, {longest:.2} s at most"
     );
+    let connections = shards::count_binlog_connections(&servers, options.pipelines);
+    println!("the servers count {connections} binlog connections");
+    run.time_commands();
 
-    run.kill_the_leader();
-    run.freeze_a_follower();
-    run.rolling_restart();
+    let victim = run.kill_the_leader();
+    if options.restarts {
+        run.cluster.nodes[victim].start_again();
+        run.freeze_a_follower();
+        run.rolling_restart();
+    }
+    pacer.stop();
     run.verify();
-    if !options.alone {
+    if options.debezium {
         let database = run.load.database().to_owned();
         drop(run);
         debezium::report(&kafka, &servers, &database);
@@ -106,13 +112,23 @@ pub fn run(options: &Options) {
 }
 
 impl Run {
-    fn kill_the_leader(&mut self) {
+    fn time_commands(&mut self) {
+        for command in [&["status"][..], &["tasks", "--json"]] {
+            let start = Instant::now();
+            self.cluster.admin(command).succeeded();
+            let seconds = start.elapsed().as_secs_f64();
+            println!("tailrace {} takes {seconds:.2} s", command.join(" "));
+        }
+    }
+
+    /// This method returns the node, which stays down.
+    fn kill_the_leader(&mut self) -> usize {
         let (tasks, victim, since) = (self.settled(), self.cluster.leader(), self.history.now());
         self.cluster.nodes[victim].kill();
         self.history.died(victim);
         self.measure_failover("kill -9 of the leader", &tasks, victim);
         self.history.excuse(Subject::Node(victim), since..self.history.now());
-        self.cluster.nodes[victim].start_again();
+        victim
     }
 
     fn freeze_a_follower(&mut self) {
@@ -165,7 +181,6 @@ impl Run {
     }
 
     fn verify(&mut self) {
-        self.load.stop();
         self.deliveries.verify(&self.load.truth());
         let logs: Vec<_> = self
             .cluster
@@ -241,7 +256,7 @@ impl Cost {
         let each = added.map(|(without, tasks)| {
             let memory = (megabytes(self.resident_bytes) - megabytes(without.resident_bytes)) / tasks as f64;
             format!(
-                "{memory:>11.2}{:>16.2}",
+                "{memory:>11.3}{:>16.2}",
                 (self.threads as f64 - without.threads as f64) / tasks as f64
             )
         });

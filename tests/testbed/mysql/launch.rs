@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::{Flavor, PASSWORD, USER};
 use crate::machine;
@@ -10,6 +11,13 @@ use crate::process::Process;
 
 pub fn version() -> String {
     std::env::var("TAILRACE_MYSQL").unwrap_or_else(|_| "8.4".into())
+}
+
+static SAVES_MEMORY: AtomicBool = AtomicBool::new(false);
+
+/// Servers that start from now on take less than half the memory, at rest and for each connection.
+pub fn save_memory() {
+    SAVES_MEMORY.store(true, Relaxed);
 }
 
 fn row_metadata() -> String {
@@ -105,6 +113,14 @@ pub(super) fn launch(flavor: Flavor, folder: &Path, port: u16, options: &[String
         ),
         Flavor::Mariadb => (mariadbd(folder), &["--binlog-format=ROW", "--log-slave-updates"]),
     };
+    if flavor == Flavor::Mysql && SAVES_MEMORY.load(Relaxed) {
+        command.args(["--innodb-buffer-pool-size=16M", "--innodb-log-buffer-size=1M"]);
+        // By default the allocator keeps the large buffers of connections that have closed.
+        command.env(
+            "GLIBC_TUNABLES",
+            "glibc.malloc.mmap_threshold=262144:glibc.malloc.arena_max=2",
+        );
+    }
     command
         .args([
             "--bind-address=127.0.0.1",

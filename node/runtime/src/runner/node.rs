@@ -30,6 +30,9 @@ use crate::task::{SharedPipeline, WaitGroup};
 const REPORT_EVERY: Duration = Duration::from_secs(1);
 /// While a task is starting or `run` is waiting for the end, changes are worth seeing sooner.
 const REPORT_SOON: Duration = Duration::from_millis(100);
+/// A report visits every task, so on a full node frequent ones would take the time that starting tasks need.
+const PAUSE_PER_TASK: Duration = Duration::from_micros(500);
+const LONGEST_PAUSE: Duration = Duration::from_secs(3);
 
 pub struct NodeSupervisor;
 
@@ -203,7 +206,8 @@ impl NodeState {
         session: &SessionId,
         assigned: &Arc<AssignedPipeline>,
     ) -> Result<(), Error> {
-        let shared = build_pipeline(&self.node, session, assigned)?;
+        let mut shared = build_pipeline(&self.node, session, assigned)?;
+        shared.tap = self.node.tasks.tap(name);
         let sink = shared.sink.clone();
         let tasks = shared.tasks.clone();
         let assignment = watch::Sender::new(Arc::new(PipelineAssignment::of(&self.assignments, name)));
@@ -303,6 +307,7 @@ impl NodeState {
     }
 
     fn report_within(&mut self, delay: Duration) {
+        let delay = delay.max((PAUSE_PER_TASK * self.assignments.tasks.len() as u32).min(LONGEST_PAUSE));
         let due = Instant::now() + delay;
         if let Some((_, later)) = self.next_report.take_if(|(planned, _)| *planned > due) {
             later.abort();

@@ -19,11 +19,12 @@ const LONGEST_KEPT: Duration = Duration::from_secs(120);
 
 type Slot = Arc<tokio::sync::Mutex<Option<Health>>>;
 
-/// The key holds the account beside the address, since another account may be shown less.
-static SLOTS: Mutex<BTreeMap<(Arc<str>, String), Slot>> = Mutex::new(BTreeMap::new());
+/// The key is the host's address.
+static SLOTS: Mutex<BTreeMap<Arc<str>, Slot>> = Mutex::new(BTreeMap::new());
 
 pub struct Health {
     asked: Instant,
+    account: String,
     pub identity: String,
     pub role: Role,
     pub end: BinlogPosition,
@@ -38,11 +39,14 @@ pub async fn probe_unless(
     is_well: impl Fn(&Health) -> bool,
 ) -> Result<Option<Server>> {
     let slot = slot_of(host);
+    let account = host.login.account();
+    // A primary tells every account the same, but a replica hides its filters from some.
+    let applies = |last: &Health| last.role == Role::Primary || last.account == account;
     // Tasks that fall quiet together wait for the first one's answer.
     let mut last = slot.lock().await;
     if last
         .as_ref()
-        .is_some_and(|last| last.asked.elapsed() < most_age && is_well(last))
+        .is_some_and(|last| last.asked.elapsed() < most_age && applies(last) && is_well(last))
     {
         return Ok(None);
     }
@@ -51,6 +55,7 @@ pub async fn probe_unless(
     let mut server = Server::probe(host.clone()).await?;
     let health = last.insert(Health {
         asked,
+        account,
         logs_all: server.logs_all().await,
         identity: server.info.settings.identity().to_owned(),
         role: server.info.settings.role(),
@@ -60,7 +65,7 @@ pub async fn probe_unless(
 }
 
 fn slot_of(host: &Host) -> Slot {
-    let key = (host.address.clone(), host.login.account());
+    let key = host.address.clone();
     let mut slots = SLOTS.lock();
     if !slots.contains_key(&key) {
         let is_recent = |last: &Option<Health>| last.as_ref().is_some_and(|last| last.asked.elapsed() < LONGEST_KEPT);

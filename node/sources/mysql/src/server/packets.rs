@@ -10,7 +10,12 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 /// A frame of this length is followed by another of the same packet.
 const FULL_FRAME: usize = 0xff_ffff;
+/// A busy log is read in pieces of this size.
 const BUFFER: usize = 64 << 10;
+/// A node may have thousands of quiet connections, which get little but heartbeats.
+const QUIET_BUFFER: usize = 2 << 10;
+/// A connection is quiet after this many reads in a row that did not fill such a buffer.
+const QUIET_READS: u8 = 4;
 /// No answer before the binlog comes near this.
 const LARGEST_ANSWER: usize = 1 << 20;
 
@@ -26,6 +31,7 @@ pub struct Packets<S = Box<dyn Socket>> {
     socket: S,
     /// Pieces share this buffer. It is used again once they are all dropped.
     buffer: BytesMut,
+    small_reads: u8,
     frame: Option<Frame>,
     /// The next packet that is written gets this number.
     sequence: u8,
@@ -45,7 +51,8 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Packets<S> {
     pub fn new(socket: S) -> Self {
         Self {
             socket,
-            buffer: BytesMut::with_capacity(BUFFER),
+            buffer: BytesMut::new(),
+            small_reads: QUIET_READS,
             frame: None,
             sequence: 0,
         }
@@ -95,11 +102,25 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Packets<S> {
 
     /// This method waits for more, once [`Self::piece`] has none. It may be cancelled.
     pub async fn fill(&mut self) -> io::Result<()> {
-        self.buffer.reserve(BUFFER.saturating_sub(self.buffer.len()));
-        match self.socket.read_buf(&mut self.buffer).await? {
-            0 => Err(io::ErrorKind::UnexpectedEof.into()),
-            _ => Ok(()),
+        let size = if self.small_reads < QUIET_READS {
+            BUFFER
+        } else {
+            QUIET_BUFFER
+        };
+        self.buffer.reserve(size.saturating_sub(self.buffer.len()));
+        let read = self.socket.read_buf(&mut self.buffer).await?;
+        if read == 0 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
         }
+        if self.buffer.len() >= QUIET_BUFFER {
+            self.small_reads = 0;
+        } else if self.small_reads < QUIET_READS {
+            self.small_reads += 1;
+            if self.small_reads == QUIET_READS {
+                self.buffer = BytesMut::from(&self.buffer[..]);
+            }
+        }
+        Ok(())
     }
 
     /// This method reads a small packet whole.
@@ -194,6 +215,24 @@ pub fn unexpected() -> mysql_async::Error {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[tokio::test]
+    async fn the_buffer_grows_for_a_burst_and_shrinks_once_the_connection_is_quiet() {
+        let (ours, mut theirs) = tokio::io::duplex(BUFFER);
+        let mut packets = Packets::new(ours);
+        let mut room_after = async |length: u16, times| {
+            let packet = vec![7; length.into()];
+            for _ in 0..times {
+                let frame = [&length.to_le_bytes()[..], &[0, 0], &packet].concat();
+                theirs.write_all(&frame).await.unwrap();
+                assert_eq!(packets.read().await.unwrap(), packet);
+            }
+            packets.buffer.capacity()
+        };
+        assert!(room_after(50, 1).await <= QUIET_BUFFER);
+        assert!(room_after(10_000, 1).await > QUIET_BUFFER);
+        assert!(room_after(50, QUIET_READS + 1).await <= QUIET_BUFFER);
+    }
 
     #[tokio::test]
     async fn a_packet_of_several_frames_comes_whole_in_small_pieces_however_it_is_cut() {

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::client::{verify_server_cert_signed_by_trust_anchor, verify_server_name};
+use rustls::client::{Resumption, verify_server_cert_signed_by_trust_anchor, verify_server_name};
 use rustls::crypto::{
     CryptoProvider, WebPkiSupportedAlgorithms, aws_lc_rs, verify_tls12_signature, verify_tls13_signature,
 };
@@ -41,12 +41,14 @@ pub async fn secure(socket: TcpStream, host: &str, tls: &Tls) -> io::Result<TlsS
         .with_safe_default_protocol_versions()
         .map_err(invalid)?;
     let builder = builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier));
-    let config = match (&tls.cert_file, &tls.key_file) {
+    let mut config = match (&tls.cert_file, &tls.key_file) {
         (Some(chain), Some(key)) => builder
             .with_client_auth_cert(certificates(chain).await?, private_key(key).await?)
             .map_err(invalid)?,
         _ => builder.with_no_client_auth(),
     };
+    // These settings serve one connection, so a cache of sessions would only hold memory for as long as that lasts.
+    config.resumption = Resumption::disabled();
     let name = ServerName::try_from(host.to_owned()).map_err(invalid)?;
     TlsConnector::from(Arc::new(config)).connect(name, socket).await
 }

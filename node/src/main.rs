@@ -6,6 +6,8 @@ mod display;
 #[cfg(test)]
 mod manual;
 mod pipes;
+#[cfg(test)]
+mod reference;
 mod wiring;
 
 use std::io::{ErrorKind, Write};
@@ -30,7 +32,7 @@ struct Cli {
 enum Command {
     /// Run one pipeline in the foreground, as a cluster of one
     Run(commands::run::RunArgs),
-    /// Try a pipeline's file, hosts, grants, binlog settings and sink, and say how to fix what fails
+    /// Try a pipeline's file, source and sink, and say how to fix what fails
     Check(commands::check::CheckArgs),
     /// Look at a source's server, and print a commented pipeline file for it
     Init(commands::init::InitArgs),
@@ -45,7 +47,10 @@ enum Command {
     #[command(flatten)]
     Admin(AdminCommand),
     /// Print a shell's script for completing commands and flags
-    Completions { shell: clap_complete::Shell },
+    Completions {
+        /// Write the script for this shell
+        shell: clap_complete::Shell,
+    },
     /// Print the JSON Schema of pipeline files, for an editor
     Schema,
 }

@@ -193,6 +193,10 @@ impl LeaderState {
                 fix: Some("start or undrain a node".into()),
                 ..Report::default()
             },
+            Condition::Unassigned if state.is_held_by_purge(key) => Report {
+                problem: Some("it waits for the end of a purge".into()),
+                ..Report::default()
+            },
             Condition::Unassigned if state.has_claimed_tombstone(key) => Report {
                 problem: Some("it waits while its source frees what the server kept from before its removal".into()),
                 ..Report::default()

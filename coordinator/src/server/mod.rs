@@ -2,11 +2,15 @@
 
 pub mod access;
 mod admin;
+mod audit;
 mod check;
 mod coordinator;
 mod failures;
+mod inspection;
 mod loopback;
 mod peer;
+mod purge;
+mod tail;
 mod tls;
 mod verify;
 
@@ -28,7 +32,10 @@ use axum::{
     routing::get,
 };
 use futures_util::{FutureExt, future::BoxFuture};
-use tailrace_proto::{admin_server::AdminServer, coordinator_server::CoordinatorServer, peer_server::PeerServer};
+use tailrace_proto::{
+    admin_server::AdminServer, coordinator_server::CoordinatorServer, inspection_server::InspectionServer,
+    peer_server::PeerServer,
+};
 use tailrace_supervision::contained;
 use tokio::net::TcpListener;
 use tokio_rustls::TlsAcceptor;
@@ -152,14 +159,20 @@ pub(crate) fn own_services(watcher: LeaderWatcher, security: Security) -> Routes
             let role = security.authenticate(&request)?;
             role.require(least)?;
             request.extensions_mut().insert(role);
+            if least < Role::Node {
+                let principal = security.principal(&request, "admin");
+                request.extensions_mut().insert(principal);
+            }
             Ok(request)
         }
     };
     let admin = AdminServer::new(watcher.clone()).max_decoding_message_size(MAX_DEFINITION_BYTES + (64 << 10));
     let coordinator = CoordinatorServer::new(watcher.clone()).max_decoding_message_size(MAX_NODE_MESSAGE_BYTES);
+    let inspection = InspectionServer::new(watcher.clone());
     let peer = PeerServer::new(watcher).max_decoding_message_size(MAX_NODE_MESSAGE_BYTES);
     Routes::new(InterceptedService::new(admin, guard(Role::Reader)))
         .add_service(InterceptedService::new(coordinator, guard(Role::Node)))
+        .add_service(InterceptedService::new(inspection, guard(Role::Node)))
         .add_service(InterceptedService::new(peer, guard(Role::Node)))
 }
 

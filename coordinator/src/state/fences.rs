@@ -27,6 +27,13 @@ struct Writers {
     ended: Vec<SessionId>,
 }
 
+impl Writers {
+    fn end(&mut self, has_ended: impl FnMut(&SessionId) -> bool) {
+        self.ended.extend(self.live.extract_if(.., has_ended));
+        self.ended.drain(..self.ended.len().saturating_sub(MAX_UNFENCED));
+    }
+}
+
 impl Fences {
     pub fn unfenced(&self, pipeline: &str) -> &[SessionId] {
         self.pipelines.get(pipeline).map_or(&[], |writers| &writers.ended)
@@ -46,14 +53,17 @@ impl Fences {
         }
     }
 
+    /// The writer of a purge is named after its session, and ends with it.
     pub fn end_session(&mut self, session: &SessionId) {
+        let prefix = format!("{session}-");
         for writers in self.pipelines.values_mut() {
-            if writers.live.remove(session) {
-                writers.ended.push(session.clone());
-                if writers.ended.len() > MAX_UNFENCED {
-                    writers.ended.remove(0);
-                }
-            }
+            writers.end(|writer| writer == session || writer.0.starts_with(&prefix));
+        }
+    }
+
+    pub fn end_writer(&mut self, pipeline: &str, ended: &SessionId) {
+        if let Some(writers) = self.pipelines.get_mut(pipeline) {
+            writers.end(|writer| writer == ended);
         }
     }
 

@@ -114,13 +114,17 @@ impl ClusterState {
         }
     }
 
+    /// This method returns whether the task may get no owner while something of its past is being removed.
+    pub(crate) fn is_held_back(&self, key: &TaskKey) -> bool {
+        self.has_claimed_tombstone(key) || self.is_held_by_purge(key)
+    }
+
     fn assign(&mut self, key: &TaskKey, node: NodeId) -> bool {
         let is_free = self
             .tasks
             .get(key)
             .is_some_and(|task| task.owner.is_none() && self.should_run(key, task));
-        let allowed =
-            is_free && !self.has_claimed_tombstone(key) && self.nodes.get(&node).is_some_and(Node::takes_tasks);
+        let allowed = is_free && !self.is_held_back(key) && self.nodes.get(&node).is_some_and(Node::takes_tasks);
         if allowed {
             self.set_owner(key, node);
         }

@@ -79,7 +79,10 @@ impl ClusterState {
     }
 
     /// This method returns the definition, the name and the shard of each of the pipeline's tombstones.
-    pub(crate) fn tombstones_of<'a>(&'a self, pipeline: &'a str) -> impl Iterator<Item = (&'a str, &'a str, &'a Shard)> {
+    pub(crate) fn tombstones_of<'a>(
+        &'a self,
+        pipeline: &'a str,
+    ) -> impl Iterator<Item = (&'a str, &'a str, &'a Shard)> {
         let from_first = self.tombstones.tasks.range(TaskKey::new(pipeline, "")..);
         let tombstones = from_first.take_while(move |(key, _)| key.pipeline == pipeline);
         tombstones.filter_map(move |(key, tombstone)| {

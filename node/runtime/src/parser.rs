@@ -7,8 +7,8 @@ use std::time::Duration;
 use async_trait::async_trait;
 use parking_lot::Mutex;
 use tailrace_connector::{PurgeReport, Registry, Verdict};
-use tailrace_coordinator::{Purged, ParsedPipeline, PartialCopy, PipelineParser, Shard, Shards, Worker};
-use tailrace_proto::{PurgeRequest, PurgeScope, Finding, VerifyRequest, VerifyResponse};
+use tailrace_coordinator::{ParsedPipeline, PartialCopy, PipelineParser, Purged, Shard, Shards, Worker};
+use tailrace_proto::{Finding, PurgeRequest, PurgeScope, VerifyRequest, VerifyResponse};
 use tailrace_settings::Document;
 use tokio::sync::mpsc;
 

@@ -12,7 +12,10 @@ use tailrace_columns::SinkKeys;
 use tailrace_settings::Document;
 
 use crate::format::KeyStrategy;
-use crate::{CommitQueue, CoordinatorClient, Finding, Format, Requirements, Sink, SinkReader};
+use crate::{
+    CommitQueue, CoordinatorClient, DeletedPipeline, Finding, Format, PurgeReport, Requirements, RetiredShard,
+    ShardRowSearch, Sink, SinkReader,
+};
 
 /// A crate implements this for the struct that reads its `[sink]`.
 pub trait SinkType: SinkConnector + DeserializeOwned + JsonSchema {
@@ -60,6 +63,26 @@ pub trait SinkConnector: Send + Sync + 'static {
     /// repair.
     fn reader(&self, _context: &SinkContext) -> Result<Option<Arc<dyn SinkReader>>> {
         Ok(None)
+    }
+
+    /// This method removes what a deleted pipeline keeps in the sink beside its rows.
+    async fn purge_pipeline(&self, _: &SinkContext, _: &DeletedPipeline, _report: &mut PurgeReport) -> Result<()> {
+        Ok(())
+    }
+
+    /// This method removes a retired shard's rows and its checkpoint. It refuses with an error of the kind `Displaced`
+    /// or `Blocked`, before it has changed or reported anything.
+    async fn purge_shard(
+        &self,
+        _: &SinkContext,
+        _: &RetiredShard,
+        _search: &mut dyn ShardRowSearch,
+        report: &mut PurgeReport,
+    ) -> Result<()> {
+        let cause = "a record that was sent to this type of sink cannot be taken back";
+        let fix = "Remove the rows in the consumers.";
+        report.impossible("the shard's rows", Error::new(ErrorKind::Unsupported, cause, fix));
+        Ok(())
     }
 
     /// A sink without a format says by which columns it keys or routes rows, since no rule may mask those.

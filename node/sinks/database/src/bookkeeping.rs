@@ -194,6 +194,28 @@ impl Ledger {
         })
     }
 
+    /// A purge claims the shard with this, if its row still names `owner`. The fence tells whether it has.
+    pub async fn seize(&self, server: &Server, owner: &str) -> Result<()> {
+        self.take_lock(server).await?;
+        // The lock is given back at once, since a purge may go through more shards than a server has locks.
+        let lock = self.lock();
+        let release = match self.dialect.is_postgres() {
+            true => format!("pg_advisory_unlock({})", lock.postgres_keys()),
+            false => format!("RELEASE_LOCK({})", lock.mysql_name()),
+        };
+        let script = format!(
+            "UPDATE _tailrace.writers SET attempt = '{}' WHERE {} AND owner = {}; SELECT {release}",
+            self.attempt,
+            self.own_row(),
+            self.dialect.text(owner)
+        );
+        Ok(server.run(&script).await.map(drop)?)
+    }
+
+    fn lock(&self) -> Lock {
+        Lock::named(&["writer", &self.pipeline, &self.shard])
+    }
+
     async fn register(&self, server: &Server, server_ids: &[String]) -> Result<()> {
         let dialect = self.dialect;
         let servers = server_ids.iter().map(|id| format!(", ({}, '')", dialect.text(id)));
@@ -249,7 +271,7 @@ impl Ledger {
 
     /// A writer that is frozen keeps its locks and may be running DDL, so its connection is ended and waited for.
     async fn take_lock(&self, server: &Server) -> Result<()> {
-        let lock = Lock::named(&["writer", &self.pipeline, &self.shard]);
+        let lock = self.lock();
         if self.dialect.is_postgres() {
             let script = format!(
                 "SELECT pg_terminate_backend(pid) FROM pg_locks WHERE locktype = 'advisory' AND granted AND objsubid = 2

@@ -12,8 +12,8 @@ use serde_json::Value;
 use tailrace_change::{BOOKKEEPING_DATABASE, Error, ErrorKind, Result, TableName};
 use tailrace_connector::format::KeyStrategy;
 use tailrace_connector::{
-    Definitions, Finding, PipelineInfo, Requirements, RowSetting, RunFolder, SettingEffect, Sink, SinkCapabilities,
-    SinkConnector, SinkContext, SinkReader, SinkType,
+    Definitions, DeletedPipeline, Finding, PipelineInfo, PurgeReport, Requirements, RetiredShard, RowSetting,
+    RunFolder, SettingEffect, ShardRowSearch, Sink, SinkCapabilities, SinkConnector, SinkContext, SinkReader, SinkType,
 };
 use tailrace_settings::{Secret, Template, Tls, TypeKey};
 use tailrace_sql::{mysql, postgres, split_address};
@@ -35,22 +35,30 @@ pub struct DatabaseConfig<const IS_POSTGRES: bool>(Settings);
 pub struct Settings {
     #[serde(rename = "type")]
     _type: TypeKey,
+    /// Tailrace signs in to the target as this user.
     pub user: Template,
+    /// The target's user has this password.
     #[serde(default)]
     pub password: Secret,
-    /// Only PostgreSQL has one.
+    /// This database takes the tables. PostgreSQL requires the key, and MySQL refuses it.
     pub database: Option<String>,
+    /// These are the primary and replicas of one target for all shards.
     #[serde(default)]
     hosts: Vec<String>,
+    /// This gives each shard its own target in place of `hosts`, as in `s1 = ["dr1:3306"]`.
     #[serde(default)]
     shards: BTreeMap<String, Vec<String>>,
-    /// The source's databases or schemas get these names in the target.
+    /// This renames the source's databases or schemas, as in `shop = "shop_copy"`.
     #[serde(default)]
     schemas: BTreeMap<String, String>,
+    /// This says whether rows name their shard in the column `_shard`. The default is `"key"` where shards share a
+    /// target, and otherwise `"none"`.
     shard_column: Option<ShardColumn>,
+    /// Tailrace waits this long for an answer, from `"1s"` to `"24h"`. DDL has no limit.
     #[serde(default = "usual_timeout", with = "humantime_serde")]
     #[schemars(with = "String")]
     pub timeout: Duration,
+    /// This secures the connections to the target.
     #[serde(default)]
     pub tls: Tls,
 }
@@ -63,10 +71,11 @@ fn usual_timeout() -> Duration {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum ShardColumn {
-    /// The column is part of each key, so shards may use the same ids.
+    /// The column is part of each key, so shards may reuse ids.
     Key,
-    /// The keys stay as they are, and one that two shards use stops its table.
+    /// Keys stay as they are, and one that two shards use parks its table.
     Plain,
+    /// There is no such column.
     None,
 }
 
@@ -215,6 +224,21 @@ impl<const IS_POSTGRES: bool> SinkConnector for DatabaseConfig<IS_POSTGRES> {
 
     fn build(&self, context: &SinkContext) -> Result<Arc<dyn Sink>> {
         Ok(Arc::new(DatabaseSink::new(Arc::new(self.0.clone()), context)))
+    }
+
+    async fn purge_pipeline(&self, context: &SinkContext, _: &DeletedPipeline, report: &mut PurgeReport) -> Result<()> {
+        crate::purge::purge_pipeline(&Arc::new(self.0.clone()), context, report).await;
+        Ok(())
+    }
+
+    async fn purge_shard(
+        &self,
+        context: &SinkContext,
+        retired: &RetiredShard,
+        _: &mut dyn ShardRowSearch,
+        report: &mut PurgeReport,
+    ) -> Result<()> {
+        crate::purge::purge_shard(&Arc::new(self.0.clone()), context, retired, report).await
     }
 
     fn reader(&self, context: &SinkContext) -> Result<Option<Arc<dyn SinkReader>>> {

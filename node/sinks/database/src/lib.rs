@@ -18,6 +18,7 @@ mod config;
 mod dialect;
 mod json;
 mod layout;
+mod purge;
 mod reader;
 mod schema;
 mod server;

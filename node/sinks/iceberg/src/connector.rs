@@ -9,12 +9,13 @@ use tailrace_change::{Result, TableName};
 use tailrace_columns::SinkKeys;
 use tailrace_connector::format::KeyStrategy;
 use tailrace_connector::{
-    Definitions, Finding, InitFlag, PipelineInfo, Requirements, RowSetting, RunFolder, SettingEffect, Sink,
-    SinkCapabilities, SinkConnector, SinkContext, SinkReader, SinkType,
+    Definitions, DeletedPipeline, Finding, InitFlag, PipelineInfo, PurgeReport, Requirements, RetiredShard, RowSetting,
+    RunFolder, SettingEffect, ShardRowSearch, Sink, SinkCapabilities, SinkConnector, SinkContext, SinkReader, SinkType,
 };
 
 use crate::IcebergConfig;
 use crate::check::check;
+use crate::commit::Purge;
 use crate::config::Mode;
 use crate::key_columns::KeyColumns;
 use crate::reader::IcebergReader;
@@ -107,6 +108,25 @@ impl SinkConnector for IcebergConfig {
         let plans = context.commit_queue.clone();
         let sink = IcebergSink::new(&context.pipeline.name, self.clone(), plans, context.spill_dir.clone())?;
         Ok(Arc::new(sink))
+    }
+
+    async fn purge_pipeline(
+        &self,
+        context: &SinkContext,
+        deleted: &DeletedPipeline,
+        report: &mut PurgeReport,
+    ) -> Result<()> {
+        Purge::new(self, context)?.of_pipeline(deleted, report).await
+    }
+
+    async fn purge_shard(
+        &self,
+        context: &SinkContext,
+        retired: &RetiredShard,
+        _: &mut dyn ShardRowSearch,
+        report: &mut PurgeReport,
+    ) -> Result<()> {
+        Purge::new(self, context)?.of_shard(retired, report).await
     }
 
     fn reader(&self, context: &SinkContext) -> Result<Option<Arc<dyn SinkReader>>> {

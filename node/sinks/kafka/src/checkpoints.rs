@@ -89,7 +89,7 @@ impl Checkpoints {
 
     /// This method writes a record, and returns its offset. A broker that has lost the lead without knowing it would tell
     /// an old end of the topic, but cannot have a write acknowledged.
-    async fn write_barrier(&self, announcement: Option<&Announcement>) -> Result<i64> {
+    pub async fn write_barrier(&self, announcement: Option<&Announcement>) -> Result<i64> {
         let topic = &self.clients.checkpoint_topic;
         let key = self
             .clients

@@ -137,9 +137,9 @@ impl Chunk {
 }
 
 #[derive(Clone, Copy)]
-struct RecordView<'a> {
-    records: &'a Records,
-    record: &'a Record,
+pub struct RecordView<'a> {
+    pub records: &'a Records,
+    pub record: &'a Record,
 }
 
 impl tailrace_producer::Record for RecordView<'_> {

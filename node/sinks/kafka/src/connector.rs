@@ -6,8 +6,8 @@ use async_trait::async_trait;
 use tailrace_change::{Result, TableName};
 use tailrace_connector::format::{KeyStrategy, ShardKey};
 use tailrace_connector::{
-    Finding, InitFlag, PipelineInfo, RunFolder, Sink, SinkCapabilities, SinkConnector, SinkContext, SinkReader,
-    SinkType,
+    DeletedPipeline, Finding, InitFlag, PipelineInfo, PurgeReport, RetiredShard, RunFolder, ShardRowSearch, Sink,
+    SinkCapabilities, SinkConnector, SinkContext, SinkReader, SinkType,
 };
 
 use crate::KafkaConfig;
@@ -57,6 +57,20 @@ impl SinkConnector for KafkaConfig {
 
     fn build(&self, context: &SinkContext) -> Result<Arc<dyn Sink>> {
         Ok(Arc::new(KafkaSink::new(self.clone(), context)?))
+    }
+
+    async fn purge_pipeline(&self, context: &SinkContext, _: &DeletedPipeline, report: &mut PurgeReport) -> Result<()> {
+        crate::purge::purge_pipeline(self, context, report).await
+    }
+
+    async fn purge_shard(
+        &self,
+        context: &SinkContext,
+        retired: &RetiredShard,
+        search: &mut dyn ShardRowSearch,
+        report: &mut PurgeReport,
+    ) -> Result<()> {
+        crate::purge::purge_shard(self, context, retired, search, report).await
     }
 
     fn reader(&self, context: &SinkContext) -> Result<Option<Arc<dyn SinkReader>>> {

@@ -71,6 +71,10 @@ impl KeyLayout {
         })
     }
 
+    pub fn names_shard(&self) -> bool {
+        self.shard_field.is_some()
+    }
+
     pub fn apply_to(&self, format: &Arc<dyn Format>) -> Arc<dyn Format> {
         let with_field = self
             .shard_field

@@ -24,6 +24,7 @@ mod losses;
 mod oversized;
 mod producer;
 mod producer_manager;
+mod purge;
 mod read_back;
 mod reader;
 mod shared_reader;

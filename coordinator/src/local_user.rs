@@ -15,7 +15,7 @@ use tokio::{net::TcpStream, time::sleep};
 use tonic::transport::{Channel, Endpoint};
 use tower::service_fn;
 
-use crate::blocking;
+use crate::{blocking, security::LocalCaller};
 
 const ROOT: u32 = 0;
 /// The kernel lists its sockets in these files. The second is absent without IPv6.
@@ -63,8 +63,12 @@ async fn connect(address: String, also: Option<u32>) -> io::Result<TokioIo<TcpSt
     Ok(TokioIo::new(stream))
 }
 
-pub(crate) async fn is_own_user_or_root(stream: &TcpStream) -> bool {
-    matches!(users(stream).await, Ok((own, Some(other))) if is_trusted(own, other))
+pub(crate) async fn caller(stream: &TcpStream) -> LocalCaller {
+    let users = users(stream).await;
+    LocalCaller {
+        is_trusted: matches!(users, Ok((own, Some(other))) if is_trusted(own, other)),
+        user: users.ok().and_then(|(_, other)| other),
+    }
 }
 
 fn is_trusted(own: u32, other: u32) -> bool {
@@ -160,7 +164,7 @@ mod tests {
         drop(client);
         assert_eq!(server.read(&mut [0]).await.unwrap(), 0);
         assert!(
-            !is_own_user_or_root(&server).await,
+            !caller(&server).await.is_trusted,
             "a closed socket was taken for root's"
         );
     }

@@ -40,6 +40,16 @@ pub struct Security {
 pub(crate) struct LocalCaller {
     /// The caller runs as the node's own user, or as root.
     pub is_trusted: bool,
+    pub user: Option<u32>,
+}
+
+/// The audit list names a caller so.
+#[derive(Clone, Default, serde::Serialize, serde::Deserialize)]
+#[serde(default)]
+pub(crate) struct Principal {
+    pub who: String,
+    pub address: Option<String>,
+    pub api: String,
 }
 
 /// All three files are in PEM form.
@@ -171,14 +181,7 @@ impl Security {
         }
         let by_certificate = request.peer_certs().and_then(|chain| Role::of(chain.first()?));
         let header = request.metadata().get("authorization");
-        let is_offered = |token: &Option<Token>| {
-            header
-                .zip(token.as_ref())
-                .is_some_and(|(it, token)| it.as_bytes().ct_eq(token.bearer().as_bytes()).into())
-        };
-        let by_token = [(&self.admin_token, Role::Admin), (&self.read_token, Role::Reader)]
-            .into_iter()
-            .find_map(|(token, role)| is_offered(token).then_some(role));
+        let by_token = self.role_by_token(request);
         by_certificate.max(by_token).ok_or_else(|| match header {
             Some(_) => Status::unauthenticated("this node does not accept that token"),
             None if is_from_web_page => Status::unauthenticated("a request from a web page needs a token"),
@@ -188,6 +191,34 @@ impl Security {
             ),
             None => Status::unauthenticated("give a token (--token-file) or a certificate (--tls-cert and --tls-key)"),
         })
+    }
+
+    fn role_by_token<T>(&self, request: &Request<T>) -> Option<Role> {
+        let header = request.metadata().get("authorization")?;
+        let is_offered = |token: &Token| bool::from(header.as_bytes().ct_eq(token.bearer().as_bytes()));
+        [(&self.admin_token, Role::Admin), (&self.read_token, Role::Reader)]
+            .into_iter()
+            .find_map(|(token, role)| token.as_ref().is_some_and(is_offered).then_some(role))
+    }
+
+    /// This method names an authenticated caller by all that it has proven.
+    pub(crate) fn principal<T>(&self, request: &Request<T>, api: &str) -> Principal {
+        let user = request.extensions().get::<LocalCaller>().and_then(|caller| caller.user);
+        let certificate = request.peer_certs().and_then(|chain| {
+            let (_, certificate) = x509_parser::parse_x509_certificate(chain.first()?).ok()?;
+            Some(format!("certificate {}", certificate.subject()))
+        });
+        let token = self.role_by_token(request).map(|role| match role {
+            Role::Reader => "reader token".to_owned(),
+            _ => "admin token".to_owned(),
+        });
+        let proofs = [user.map(|user| format!("local user {user}")), certificate, token];
+        let who = Vec::from_iter(proofs.into_iter().flatten()).join(" with ");
+        Principal {
+            who: if who.is_empty() { "anonymous".into() } else { who },
+            address: request.remote_addr().map(|it| it.ip().to_canonical().to_string()),
+            api: api.to_owned(),
+        }
     }
 }
 

@@ -203,6 +203,9 @@ impl LeaderState {
 
     async fn change_node(&self, request: NodeRequest, command: fn(NodeId) -> Command) -> Result<NodeResponse, Status> {
         let node = self.read(|state| find_node(state, &request.node)).await??;
+        let address = self.context.peers.address_of(node);
+        let place = address.map(|address| format!(" at {address}")).unwrap_or_default();
+        super::audit::amend(|entry| entry.details = format!("node {}{place}", node_name(node)));
         Ok(NodeResponse {
             node: node_name(node),
             changed: self.propose(command(node)).await?,

@@ -1,6 +1,9 @@
 //! The watcher follows Raft, and starts and ends a term's duties as this node gains and loses the leadership.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use openraft::{ServerState, async_runtime::WatchReceiver};
 use parking_lot::Mutex;
@@ -13,6 +16,7 @@ use tracing::info;
 
 use super::{LeaderState, NodeContext, RETRY_PAUSE};
 use crate::{
+    inspection::Inspector,
     node_name,
     peers::Leader,
     raft::Incoming,
@@ -26,6 +30,8 @@ pub(crate) struct LeaderWatcher {
     pub context: NodeContext,
     /// A snapshot that another leader is sending collects here.
     pub incoming: Arc<Mutex<Incoming>>,
+    /// The data plane sets this once it has started.
+    pub inspector: Arc<OnceLock<Arc<dyn Inspector>>>,
     current: watch::Sender<Option<Arc<LeaderState>>>,
 }
 
@@ -47,6 +53,7 @@ impl LeaderWatcher {
         Self {
             context,
             incoming: Arc::default(),
+            inspector: Arc::default(),
             current: watch::Sender::new(None),
         }
     }

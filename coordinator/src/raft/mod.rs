@@ -41,6 +41,9 @@ pub(crate) struct Proposal {
     pub term: u64,
     pub unix_seconds: u64,
     pub command: Command,
+    /// An operator's call has made the command. A release that does not know this field applies the command all the same.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub audit: Option<Box<tailrace_proto::AuditEntry>>,
 }
 
 /// The command is left out, since it may hold a secret.

@@ -157,7 +157,7 @@ impl StateMachine {
             }
             EntryPayload::Normal(proposal) => self
                 .replica
-                .edit(|state| state.apply(proposal.command, proposal.unix_seconds)),
+                .edit(|state| state.apply_audited(proposal.command, proposal.audit, proposal.unix_seconds)),
         }
     }
 }

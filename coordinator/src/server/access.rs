@@ -12,7 +12,7 @@ use tailrace_proto::admin_server::Admin;
 use crate::{
     Security, is_loopback,
     leader::LeaderWatcher,
-    security::{LocalCaller, Role},
+    security::{LocalCaller, Principal, Role},
 };
 
 pub const SIGN_IN: &str = "Sign in with any user name and, as the password, the content of reader.token or admin.token. \
@@ -25,6 +25,7 @@ pub const CHALLENGE: (header::HeaderName, &str) = (header::WWW_AUTHENTICATE, r#"
 pub struct HttpCaller {
     watcher: LeaderWatcher,
     role: Role,
+    principal: Principal,
 }
 
 impl HttpCaller {
@@ -36,6 +37,7 @@ impl HttpCaller {
     pub fn request<Q>(&self, message: Q) -> tonic::Request<Q> {
         let mut request = tonic::Request::new(message);
         request.extensions_mut().insert(self.role);
+        request.extensions_mut().insert(self.principal.clone());
         request
     }
 
@@ -50,21 +52,25 @@ pub(super) async fn identify(
     next: Next,
 ) -> Response {
     let (mut parts, body) = request.into_parts();
-    if let Some(role) = role_of(&security, &parts) {
-        parts.extensions.insert(HttpCaller { watcher, role });
+    if let Some((role, principal)) = authenticate(&security, &parts) {
+        parts.extensions.insert(HttpCaller {
+            watcher,
+            role,
+            principal,
+        });
     }
     next.run(Request::from_parts(parts, body)).await
 }
 
 pub(crate) async fn guard(State(security): State<Security>, request: Request, next: Next) -> Response {
     let (parts, body) = request.into_parts();
-    if role_of(&security, &parts).is_none() {
+    if authenticate(&security, &parts).is_none() {
         return (StatusCode::UNAUTHORIZED, [CHALLENGE], SIGN_IN).into_response();
     }
     next.run(Request::from_parts(parts, body)).await
 }
 
-fn role_of(security: &Security, parts: &Parts) -> Option<Role> {
+fn authenticate(security: &Security, parts: &Parts) -> Option<(Role, Principal)> {
     let mut credentials = Request::from_parts(parts.clone(), ());
     // Another site can reach this port through a browser, by making its own name resolve to loopback.
     let host = parts
@@ -79,10 +85,10 @@ fn role_of(security: &Security, parts: &Parts) -> Option<Role> {
     }
     // A browser repeats a password that it was given for the page, also in a request that another site has made.
     let is_forged = parts.headers.contains_key(header::ORIGIN) && !parts.method.is_safe();
-    security
-        .authenticate(&tonic::Request::from_http(credentials))
-        .ok()
-        .filter(|_| !is_forged)
+    let credentials = tonic::Request::from_http(credentials);
+    let role = security.authenticate(&credentials).ok().filter(|_| !is_forged)?;
+    // Of the routes over HTTP, only Kafka Connect's change anything.
+    Some((role, security.principal(&credentials, "connect")))
 }
 
 fn password_as_bearer(header: &HeaderValue) -> Option<HeaderValue> {

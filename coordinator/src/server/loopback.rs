@@ -13,16 +13,14 @@ use tokio::{
 };
 use tonic::transport::server::{Connected, TcpIncoming};
 
-use crate::{local_user::is_own_user_or_root, security::LocalCaller};
+use crate::{local_user, security::LocalCaller};
 
 const CONCURRENT_LOOKUPS: usize = 64;
 
 pub(super) fn identify(incoming: TcpIncoming) -> impl Stream<Item = io::Result<Identified>> {
     let identify = |connection: io::Result<TcpStream>| async move {
         let stream = connection?;
-        let caller = LocalCaller {
-            is_trusted: is_own_user_or_root(&stream).await,
-        };
+        let caller = local_user::caller(&stream).await;
         Ok(Identified { stream, caller })
     };
     incoming.map(identify).buffer_unordered(CONCURRENT_LOOKUPS)

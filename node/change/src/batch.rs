@@ -292,6 +292,50 @@ impl Batch {
         self.shared += other.shared;
     }
 
+    /// This method copies one change into a batch of its own, with its table and its origin.
+    pub fn excerpt(&self, change: &Change) -> Self {
+        let mut excerpt = Self {
+            tables: vec![self.table(change).clone()],
+            changes: vec![Change {
+                table: 0,
+                origin: 0,
+                first_cell: 0,
+                ..*change
+            }],
+            jumped_at: self.jumped_at,
+            ..Self::default()
+        };
+        let origin = self.origins.get(change.origin as usize).copied().unwrap_or_default();
+        for cell in &self.source_values[origin.values.range()] {
+            excerpt.add_value(self.value(*cell));
+        }
+        excerpt.source_values = std::mem::take(&mut excerpt.cells);
+        let origin = SourceInfo {
+            transaction: origin.transaction.map(|span| excerpt.add_text(self.text(span))),
+            values: Span::new(0, excerpt.source_values.len()),
+            upstream: origin.upstream.map(|upstream| UpstreamOffset {
+                topic: excerpt.add_text(self.text(upstream.topic)),
+                ..upstream
+            }),
+            ..origin
+        };
+        excerpt.origins.push(origin);
+        for row in [self.before(change), self.after(change)].into_iter().flatten() {
+            excerpt.add_row(row);
+        }
+        excerpt
+    }
+
+    /// This method returns how many bytes the images of a change take.
+    pub fn size_of(&self, change: &Change) -> usize {
+        let size = |cell: &Cell| match cell {
+            Cell::Decimal(span) | Cell::Text(span) | Cell::Bytes(span) => size_of::<Cell>() + span.range().len(),
+            _ => size_of::<Cell>(),
+        };
+        let images = [self.before(change), self.after(change)];
+        images.iter().flatten().flat_map(|row| row.cells).map(size).sum()
+    }
+
     /// This method copies changes of one table with only the columns that `table` has. It returns `None` if they lack one.
     pub fn narrowed_to(&self, table: &Arc<TableSchema>, changes: &[Change]) -> Option<Self> {
         let wide = self.table(changes.first()?);

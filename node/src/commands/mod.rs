@@ -27,16 +27,16 @@ use crate::wiring::REGISTRY;
 
 #[derive(clap::Args)]
 pub struct Resources {
-    /// The most memory for changes in flight, shared by all tasks
+    /// Use at most this much memory for the changes in flight of all tasks
     #[arg(long, default_value = "64 MiB", value_name = "SIZE", value_parser = memory)]
     memory: usize,
-    /// The node's size, by which tasks are placed [default: the cores that the process may use]
+    /// Count the node as this many cores when tasks are placed [default: those that the process may use]
     #[arg(long, env = "TAILRACE_CORES", value_name = "N", value_parser = cores)]
     cores: Option<f64>,
-    /// How many tasks may be connecting to their sources at once
+    /// Let at most this many tasks connect to their sources at once
     #[arg(long, default_value = "64", value_name = "N")]
     max_connecting: NonZeroU16,
-    /// A Kafka Connect worker's .properties, whose brokers and converters are the defaults for Connect's API
+    /// Take the default brokers and converters for Kafka Connect's API from this worker's .properties
     #[arg(long, value_name = "FILE")]
     connect_worker: Option<PathBuf>,
 }
@@ -91,7 +91,9 @@ async fn start(
         resources,
         only,
         meter: Default::default(),
+        tasks: Arc::default(),
     };
+    member.set_inspector(node.tasks.clone());
     Ok((member, Runner::new(node)))
 }
 

@@ -9,6 +9,7 @@ use tailrace_coordinator::{Assignment, TaskKey};
 
 use super::Node;
 use super::assignment::TaskIdentity;
+use crate::inspection::Registration;
 use crate::meters::Meters;
 use crate::task::{SharedPipeline, TaskHandle, TaskStatus};
 
@@ -17,6 +18,7 @@ pub struct AssignedTask {
     pub handle: TaskHandle,
     stopping_since: Option<Instant>,
     has_left: bool,
+    _registration: Registration,
     meters: Meters,
 }
 
@@ -34,6 +36,7 @@ impl AssignedTask {
             .span()
             .in_scope(|| tracing::info!(epoch = identity.epoch, "taking the task"));
         Ok(Self {
+            _registration: node.tasks.register(key, handle.stage_setup()),
             identity,
             handle,
             stopping_since: None,

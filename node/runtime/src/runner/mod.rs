@@ -17,6 +17,7 @@ use tailrace_connector::Registry;
 use tailrace_coordinator::{TaskKey, TaskReport, TaskState, Worker};
 use tokio::sync::{oneshot, watch};
 
+use crate::inspection::LocalTasks;
 use crate::load::NodeMeter;
 use crate::policy::NodeExit;
 use crate::services::NodeResources;
@@ -31,6 +32,7 @@ pub struct Node {
     /// `run` gives the definition of its one pipeline, since its data folder may assign an older one for a moment.
     pub only: Option<String>,
     pub meter: NodeMeter,
+    pub tasks: Arc<LocalTasks>,
 }
 
 impl Node {

@@ -2,7 +2,7 @@ use std::sync::Arc;
 
 use tailrace_change::{Error, ErrorKind, Result};
 use tailrace_connector::{Sink, Throttle};
-use tailrace_repair::SharedReads;
+use tailrace_repair::{SharedReads, Tap};
 use tailrace_settings::Document;
 
 use super::WaitGroup;
@@ -20,6 +20,8 @@ pub struct SharedPipeline {
     /// A sink that cannot be read back has none.
     pub(super) shared_reads: Option<Arc<SharedReads>>,
     pub(crate) throttle: Arc<Throttle>,
+    /// A node puts its own tap here, which outlasts edits of the pipeline.
+    pub(crate) tap: Arc<Tap>,
     /// Each task is in this group for as long as it may use the sink.
     pub(crate) tasks: WaitGroup,
 }
@@ -44,6 +46,7 @@ impl SharedPipeline {
             row_settings: Arc::new(row_settings),
             shared_reads,
             throttle: Arc::default(),
+            tap: Arc::default(),
             tasks: WaitGroup::default(),
         })
     }

@@ -60,7 +60,7 @@ pub enum AdminCommand {
     Pause(PipelineChange),
     /// Start a paused pipeline from its checkpoints
     Resume(pipelines::ResumeArgs),
-    /// Stop a pipeline and forget it; what it wrote to its sink stays
+    /// Stop a pipeline and take it out of the cluster; its rows stay, and `purge` removes the rest
     Delete(PipelineChange),
     /// Remove a deleted pipeline's checkpoints, slots and scratch files, or a retired shard's rows. Exit with 4 if something is left
     Purge(purge::PurgeArgs),

@@ -1,6 +1,6 @@
 //! These tests read the topics with librdkafka, and Avro with Confluent's client.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::Write;
 use std::process::{Command, Stdio};
 
@@ -253,4 +253,25 @@ fn a_shard_that_another_writer_has_taken_over_is_not_purged() {
         .said(&["`tailrace run`", "writes shard s2"]);
     assert_eq!(rows(pipeline, "t"), ["1 1", "1 2"]);
     assert!(live_keys(&pipeline.checkpoint_topic()).contains(&format!("{}/s2", pipeline.name())));
+}
+
+#[test]
+fn flattened_rows_of_several_transactions_and_partitions_each_get_one_tombstone() {
+    let (kafka, ids) = (Kafka::shared(), Vec::from_iter(1..=11_000));
+    let (fleet, mut cluster) = (Fleet::new([&[1], &ids]), Cluster::start(1));
+    let pipeline = &fleet.first_alone.clone().to(kafka).with("[format.flatten]");
+    kafka.create_topic(&pipeline.topic("t"), 3, &[("cleanup.policy", "compact")]);
+    fleet.run_and_retire(&mut cluster, pipeline);
+    let purged = purge(&mut cluster, pipeline, &SECOND).succeeded();
+    assert_eq!(items(&purged, "removed", "rows"), ["11000"]);
+    let mut of_keys = BTreeMap::<_, Vec<_>>::new();
+    for record in kafka.read(&pipeline.topic("t")) {
+        let of_key = of_keys.entry((record.partition, record.key)).or_default();
+        of_key.push(record.value["v"].as_u64());
+    }
+    let count = |values: &[Option<u64>]| of_keys.values().filter(|it| *it == values).count();
+    assert_eq!(
+        (count(&[Some(1)]), count(&[Some(2), None]), of_keys.len()),
+        (1, 11_000, 11_001)
+    );
 }

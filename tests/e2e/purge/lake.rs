@@ -2,7 +2,8 @@
 
 use std::path::PathBuf;
 
-use testbed::lake::{Lake, LakeTable};
+use testbed::kafka::AWS_SECRET;
+use testbed::lake::{Gate, Lake, LakeTable, Seaweed};
 use testbed::machine::unique;
 use testbed::{Cluster, MySql, Pipeline};
 
@@ -126,4 +127,27 @@ fn rows_that_may_be_those_of_another_pipeline_s_shard_of_the_same_name_stay() {
     let purged = purge(&mut cluster, pipeline, &["--shard", "s2", "--yes"]).failed();
     assert!(items(&purged, "left", "rows")[0].contains(neighbour.name()), "{purged}");
     lake.table(pipeline.database(), "t").wait_for(ROWS, &["s1 1", "s2 1"]);
+}
+
+#[test]
+fn a_commit_that_reaches_the_catalog_after_a_purge_has_removed_its_files_is_refused() {
+    let (gate, lake) = (Gate::start("token", &[]), Seaweed::shared().lake());
+    let ((mut session, pipeline), mut cluster) = (small_table(MySql::shared()), Cluster::start(1));
+    let pipeline = lake.take(pipeline, "upsert").set("sink.catalog", "uri", &*gate.uri);
+    let pipeline = &pipeline.set("sink.catalog", "token", AWS_SECRET);
+    let table = lake.table(pipeline.database(), "t");
+    cluster.apply(pipeline);
+    table.wait_until_mirrors(&[MySql::shared()]);
+    gate.hold();
+    session.run("INSERT INTO t VALUES (1, 1)");
+    testbed::wait::until("the commit is held", || gate.is_holding_one());
+    cluster.admin(&["delete", pipeline.name()]).succeeded();
+    gate.open();
+
+    let purged = purge(&mut cluster, pipeline, &["--yes"]).succeeded();
+    assert_eq!(items(&purged, "removed", "scratch").len(), 1, "{purged}");
+    assert_eq!(gate.deliver(), 0);
+    assert_eq!(table.scan("true").unwrap().len(), 1);
+    cluster.apply(pipeline);
+    table.wait_until_mirrors(&[MySql::shared()]);
 }

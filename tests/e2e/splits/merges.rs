@@ -6,6 +6,7 @@ use super::traffic::{ROWS, Traffic, tenant};
 use super::{EVEN, ODD, assert_each_change_once, entry, wait_until_running, wait_until_verified, with_shards};
 
 #[test]
+#[ignore = "it starts servers of its own, so `./dev long` runs it"]
 fn a_merge_of_two_key_spaces_lists_its_server_once_for_each_and_changes_no_key() {
     let (even, odd) = (MySql::start(), MySql::start());
     let traffic = Traffic::start("merge", [&even, &odd]);

@@ -142,6 +142,7 @@ fn a_split_under_load_and_a_merge_back_send_each_change_once_and_in_order_throug
 }
 
 #[test]
+#[ignore = "it starts servers of its own, so `./dev long` runs it"]
 fn a_shard_stays_as_one_half_though_each_run_is_killed_and_forgets_all_but_the_sink() {
     let old = MySql::start();
     let odd = old.replica();

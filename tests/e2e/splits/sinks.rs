@@ -7,7 +7,7 @@ use testbed::machine::unique;
 use testbed::{Cluster, Kafka, MySql, Postgres, ZooKeeper, wait};
 
 use super::traffic::{ROWS, Traffic, tenant};
-use super::{EVEN, ODD, wait_until_running, wait_until_verified};
+use super::{EVEN, ODD, entry, wait_until_running, wait_until_verified, with_shards};
 
 #[test]
 fn a_split_in_zookeeper_reaches_every_sink_and_a_truncate_of_one_half_removes_only_its_rows() {
@@ -23,11 +23,16 @@ fn a_split_in_zookeeper_reaches_every_sink_and_a_truncate_of_one_half_removes_on
     };
     let (lake, stream, name) = (Lake::folder(), Kinesis::shared().stream(2), unique("target"));
     let mut target = Postgres::shared().create_target(&name);
+    let (log, copied_to) = (Lake::folder(), unique("copy"));
     let pipelines = [
         new().to(Kafka::shared()),
         lake.take(new(), "upsert"),
         stream.take(new()),
         new().to_postgres(Postgres::shared(), &name),
+        new()
+            .to_mysql(MySql::shared())
+            .set("sink.schemas", database, &*copied_to),
+        log.take(new(), "append"),
     ];
     let mut cluster = Cluster::start(1);
     for pipeline in &pipelines {
@@ -69,6 +74,17 @@ fn a_split_in_zookeeper_reaches_every_sink_and_a_truncate_of_one_half_removes_on
     }
     assert_eq!(next, counts.iter().map(|(id, count)| (*id, count + 1)).collect());
 
+    // A second copy of one half replaces only its own rows.
+    odd.run(&format!("ALTER TABLE {database}.t ADD w INT DEFAULT 7"));
+    old.run(&format!("ALTER TABLE {database}.t ADD w INT DEFAULT 7"));
+    for pipeline in [1, 3, 4].map(|index| &pipelines[index]) {
+        cluster.admin(&["copy", pipeline.name(), "--shard", "b"]).succeeded();
+    }
+    for pipeline in &pipelines {
+        wait_until_verified(&mut cluster, pipeline, ROWS);
+    }
+    mirror.wait_for("SELECT sum(w) FROM t", &[&(7 * ROWS).to_string()]);
+
     odd.run(&format!("SET foreign_key_checks = 0; TRUNCATE {database}.t"));
     let kept = Vec::from_iter(counts.keys().filter(|id| tenant(**id) % 2 == 0).map(u64::to_string));
     for pipeline in &pipelines {
@@ -82,4 +98,58 @@ fn a_split_in_zookeeper_reaches_every_sink_and_a_truncate_of_one_half_removes_on
     wait::until("no table is diverged", || cluster.admin(&["status"]).status.success());
     let records = Kafka::shared().read(&pipelines[0].topic("notes"));
     assert_eq!(records.len() as u64, ROWS, "the clean-up's cascades have sent nothing");
+}
+
+#[test]
+#[ignore = "it starts servers of its own, so `./dev long` runs it"]
+fn a_single_shard_s_target_is_split_too_and_verify_finds_rows_that_no_shard_or_two_own() {
+    let old = MySql::start();
+    let (odd, target, copied_to) = (old.replica(), MySql::shared(), unique("copy"));
+    let traffic = Traffic::start("single", [&old, &old]);
+    let database = &traffic.database;
+    old.run(&format!(
+        "USE {database}; CREATE TABLE keyless (tenant INT NOT NULL); INSERT INTO keyless SELECT tenant FROM t;
+         CREATE TABLE twice (id INT PRIMARY KEY, tenant INT NOT NULL); INSERT INTO twice VALUES (1, 1)"
+    ));
+    let pipeline = traffic.pipeline().to_mysql(target);
+    let pipeline = pipeline.set("sink.schemas", &traffic.database, &*copied_to);
+    let mut cluster = Cluster::start(1);
+    cluster.apply(&with_shards(&pipeline, &[entry("s1", &old, &[], "")]));
+    wait_until_verified(&mut cluster, &pipeline, ROWS);
+    traffic.run_once_copied(&[]);
+
+    let halves = [entry("s1", &old, &[], EVEN), entry("s2", &odd, &["s1"], ODD)];
+    let pipeline = pipeline.set("sink", "shard_column", "key");
+    cluster.apply(&with_shards(&pipeline, &halves));
+    wait_until_running(&mut cluster, &["s1", "s2"]);
+    traffic.cut_over([&old, &odd], &[&old]);
+    traffic.clean_up([&old, &odd]);
+    traffic.wait_for_more();
+    let counts = traffic.stop();
+    wait_until_verified(&mut cluster, &pipeline, ROWS);
+    let query = format!(
+        "SELECT CONCAT_WS(' ', _shard, id, v) FROM {copied_to}.t JOIN {copied_to}.notes USING (id) ORDER BY id"
+    );
+    let rows = Vec::from_iter(counts.iter().map(|(id, v)| format!("s1 {id} {v}")));
+    assert_eq!(target.session().rows(&query).concat(), rows);
+
+    cluster.admin(&["copy", pipeline.name(), "--shard", "s2"]).succeeded();
+    cluster.nodes[0]
+        .tailrace
+        .logged(&format!("shard=s2}}: copied table {database}.twice"));
+    wait_until_verified(&mut cluster, &pipeline, ROWS);
+    assert_eq!(
+        target.value(&format!("SELECT COUNT(*) FROM {copied_to}.keyless")),
+        ROWS.to_string()
+    );
+
+    // Conditions for single tables may be added, and `verify` finds those that leave a gap or overlap.
+    let more = r#"where = { "*.notes" = "false", "*.twice" = "true", "*.*" ="#;
+    let faulty = halves.map(|half| half.replace(" }", " } }").replace("where =", more));
+    cluster.apply(&with_shards(&pipeline, &faulty));
+    wait::eventually("verify finds both faults", || {
+        let found = cluster.admin(&["verify", pipeline.name(), "--json"]).stdout;
+        let has = |kind: &str| found.replace(' ', "").contains(&format!(r#""kind":"{kind}""#));
+        (has("extra") && has("duplicate")).then_some(()).ok_or(found.clone())
+    });
 }

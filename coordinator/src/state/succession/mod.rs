@@ -165,6 +165,11 @@ impl ClusterState {
                 predecessor.next_filter = listed.get(other).map(|it| it.filter.clone()).unwrap_or_default();
             }
         }
+        // A task that has failed to take over starts again once its hosts are corrected.
+        let task = self.tasks.get(&TaskKey::new(pipeline, name));
+        if next.is_taking_over() && task.is_some_and(|it| it.assignment.shard.hosts != shard.hosts) {
+            next.generation += 1;
+        }
         // A shard that has a position of its own must stop too, before that is joined with others.
         let handover = match own {
             Some(given @ Handover::Given(_)) => Some(given),

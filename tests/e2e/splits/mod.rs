@@ -2,6 +2,7 @@
 
 mod merges;
 mod refusals;
+mod repeated;
 mod sinks;
 mod traffic;
 
@@ -185,5 +186,29 @@ fn a_shard_stays_as_one_half_though_each_run_is_killed_and_forgets_all_but_the_s
     let as_before = with_shards(&pipeline, &[entry("s1", &old, &[], "")]);
     let refusal = Tailrace::try_catch_up(&as_before).failed();
     refusal.said(&["its checkpoint is of another `where`"]);
+    assert_each_change_once(&pipeline, &counts, |_| "s1");
+}
+
+#[test]
+#[ignore = "it starts servers of its own, so `./dev long` runs it"]
+fn a_mariadb_shard_is_split_too() {
+    let old = MySql::start_mariadb(&[]);
+    let odd = old.replica();
+    let traffic = Traffic::start("maria", [&old, &old]);
+    let pipeline = traffic
+        .pipeline()
+        .to(Kafka::shared())
+        .set("format", "shard_key_field", true);
+    let mut cluster = Cluster::start(1);
+    cluster.apply(&with_shards(&pipeline, &[entry("s1", &old, &[], "")]));
+    traffic.run_once_copied(&[&pipeline]);
+    let halves = [entry("a", &old, &["s1"], EVEN), entry("b", &odd, &["s1"], ODD)];
+    cluster.apply(&with_shards(&pipeline, &halves));
+    wait_until_running(&mut cluster, &["a", "b"]);
+    traffic.cut_over([&old, &odd], &[&old]);
+    traffic.clean_up([&old, &odd]);
+    traffic.wait_for_more();
+    let counts = traffic.stop();
+    wait_until_verified(&mut cluster, &pipeline, ROWS);
     assert_each_change_once(&pipeline, &counts, |_| "s1");
 }

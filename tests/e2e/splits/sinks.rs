@@ -86,7 +86,12 @@ fn a_split_in_zookeeper_reaches_every_sink_and_a_truncate_of_one_half_removes_on
     mirror.wait_for("SELECT sum(w) FROM t", &[&(7 * ROWS).to_string()]);
 
     odd.run(&format!("SET foreign_key_checks = 0; TRUNCATE {database}.t"));
-    let kept = Vec::from_iter(counts.keys().filter(|id| tenant(**id) % 2 == 0).map(u64::to_string));
+    let kept = Vec::from_iter(
+        counts
+            .keys()
+            .filter(|id| tenant(**id).is_multiple_of(2))
+            .map(u64::to_string),
+    );
     for pipeline in &pipelines {
         wait_until_verified(&mut cluster, pipeline, kept.len() as u64);
     }

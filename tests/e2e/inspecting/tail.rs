@@ -199,3 +199,24 @@ fn a_listener_that_does_not_read_holds_no_task_up_and_learns_how_much_it_missed(
     });
     assert!(records > 0);
 }
+
+#[test]
+fn a_change_of_key_is_shown_as_the_delete_and_the_insert_that_the_sink_gets() {
+    let (mut session, pipeline) = small_table(MySql::shared());
+    let pipeline = pipeline.set("format", "skip", json!([]));
+    let mut tailrace = Tailrace::run(&pipeline);
+    tailrace.wait_for_rows(1);
+    let mut tail = tail(&tailrace.address(), &[pipeline.name(), "--limit", "4"]);
+    session.run("UPDATE t SET id = 1; DELETE FROM t; TRUNCATE t");
+    let lines = tail.finish().succeeded().records();
+    let operations = Vec::from_iter(lines.iter().map(|line| &line["operation"]));
+    assert_eq!(operations, ["delete", "insert", "delete", "truncate"]);
+    let values = Vec::from_iter(lines.into_iter().map(|mut line| line["value"].take()));
+    let printed = tailrace.printed(5);
+    for (value, printed) in values.iter().zip(&printed[1..]) {
+        for field in ["op", "before", "after"] {
+            assert_eq!(value[field], printed[field]);
+        }
+        assert_eq!(value["source"]["gtid"], printed["source"]["gtid"]);
+    }
+}

@@ -11,7 +11,7 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream};
 use serde::de::IgnoredAny;
-use tailrace_change::{Batch, Change, Op, rfc3339};
+use tailrace_change::{Batch, Op, rfc3339};
 use tailrace_connector::Format;
 use tailrace_connector::format::{Encoder, Records};
 use tailrace_proto::{TailRecord, TailResponse};
@@ -74,9 +74,12 @@ async fn respond(mut listener: Listener, responses: mpsc::Sender<TailResponse>) 
     }
 }
 
-/// Each key space's encoder comes with the format that made it, which an edit of the pipeline replaces.
+/// An encoder comes with the format that made it, which an edit of the pipeline replaces.
+type FormatAndEncoder = (Arc<dyn Format>, Box<dyn Encoder>);
+
+/// Each key space has its own encoder.
 #[derive(Default)]
-struct Encoders(HashMap<String, (Arc<dyn Format>, Box<dyn Encoder>)>);
+struct Encoders(HashMap<String, FormatAndEncoder>);
 
 /// These are a record's value and its key, as JSON.
 type Shown = (String, Option<String>);
@@ -99,15 +102,26 @@ impl Encoders {
             Some(format) => decode(format, self.encode(key_space, format, batch).await?, change.op).await?,
             None => vec![(rows::to_json(batch, change), None)],
         };
-        let record = |(value, key)| TailRecord {
+        // The formats write an update of a key as a delete and an insert.
+        let operations = match (change.op, shown.len()) {
+            (Op::Update, 2) => [Op::Delete, Op::Insert],
+            (op, _) => [op; 2],
+        };
+        let record = |((value, key), op)| TailRecord {
             shard: shard.clone(),
             table: batch.table(change).name.to_string(),
-            operation: operation(change).to_owned(),
+            operation: operation(op).to_owned(),
             time: batch.origins.first().and_then(|it| it.commit_micros).map(rfc3339),
             value,
             key,
         };
-        Some(shown.into_iter().map(record).collect())
+        Some(
+            shown
+                .into_iter()
+                .zip(operations.into_iter().cycle())
+                .map(record)
+                .collect(),
+        )
     }
 
     async fn encode(&mut self, key_space: &str, format: &Arc<dyn Format>, batch: &Batch) -> Option<Records> {
@@ -170,8 +184,8 @@ async fn as_json(format: &Arc<dyn Format>, part: &[u8]) -> Option<String> {
         .ok()
 }
 
-fn operation(change: &Change) -> &'static str {
-    match change.op {
+fn operation(op: Op) -> &'static str {
+    match op {
         Op::Read => "read",
         Op::Insert => "insert",
         Op::Update => "update",

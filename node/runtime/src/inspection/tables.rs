@@ -10,6 +10,8 @@ use tailrace_connector::TaskStats;
 use tailrace_coordinator::TaskKey;
 use tailrace_coordinator::inspection::{STREAMING, Selection, TableSummary};
 use tailrace_proto::{ReadTablesResponse, TableShard};
+use tailrace_supervision::contained;
+use tokio::time::timeout;
 
 use super::LocalTask;
 use crate::task::table_states;
@@ -17,12 +19,15 @@ use crate::task::table_states;
 /// A task knows only the tables that have had rows. The sources of this many are asked for the rest, since a question to
 /// each of thousands of servers would be an incident of its own.
 const SOURCES_ASKED: usize = 8;
-const LIST_TIMEOUT: Duration = Duration::from_secs(2);
+/// A source that takes longer goes on by itself, and the next command has its answer.
+const LIST_WAIT: Duration = Duration::from_secs(2);
 /// A source is asked at most once in this time, however often the command is run.
 const LIST_AGE: Duration = Duration::from_secs(30);
 
 pub(super) async fn read(tasks: Vec<Arc<LocalTask>>, selection: &Selection) -> ReadTablesResponse {
-    join_all(tasks.iter().take(SOURCES_ASKED).map(|task| list_tables(task))).await;
+    let asked = tasks.iter().take(SOURCES_ASKED).cloned();
+    let lists = Vec::from_iter(asked.map(|task| tokio::spawn(contained(list_tables(task)))));
+    let _ = timeout(LIST_WAIT, join_all(lists)).await;
     let mut summary = TableSummary::new(selection);
     let (mut shards, mut unlisted_shards) = (Vec::new(), 0);
     for task in tasks {
@@ -46,7 +51,7 @@ pub(super) async fn read(tasks: Vec<Arc<LocalTask>>, selection: &Selection) -> R
     }
 }
 
-async fn list_tables(task: &LocalTask) {
+async fn list_tables(task: Arc<LocalTask>) {
     let progress = &task.setup.task.progress;
     if task.setup.source.table_source().is_none() || progress.read().host.is_none() {
         return;
@@ -58,7 +63,7 @@ async fn list_tables(task: &LocalTask) {
         }
         *listed = Some((Instant::now(), listed.is_some_and(|(_, has_answered)| has_answered)));
     }
-    if let Ok(Ok(tables)) = tokio::time::timeout(LIST_TIMEOUT, task.setup.tables()).await {
+    if let Ok(Ok(tables)) = timeout(LIST_AGE, task.setup.tables()).await {
         progress.list_tables(tables.iter().map(|table| &table.name));
         *task.listed.lock() = Some((Instant::now(), true));
     }

@@ -156,6 +156,13 @@ impl Member {
         let has_task = |assignments: &Arc<Assignments>| assignments.tasks.get(&task).is_some_and(|it| !it.stop);
         let assigned = timeout(APPLY_TIMEOUT, assignments.wait_for(has_task)).await;
         drop(assigned.with_context(|| format!("--skip: there is no task {task}"))??);
+        // A new data folder takes the newest format into use just after its first start. The request says if it has not.
+        let raised = async {
+            while self.control_plane.worker.format() < crate::version::INCIDENTS_FORMAT {
+                tokio::time::sleep(Duration::from_millis(20)).await;
+            }
+        };
+        let _ = timeout(APPLY_TIMEOUT, raised).await;
         let (watcher, request) = (self.control_plane.watcher.clone(), (task.clone(), id.clone()));
         let asking = async move { watcher.leader_state().await?.skip_when_met(request.0, request.1).await };
         let asked = self.threads.runtime.spawn(asking).await?;

@@ -8,8 +8,8 @@ use std::process::Command;
 use std::sync::LazyLock;
 use std::time::Duration;
 
-pub use launch::{save_memory, version};
 use launch::{TEMPLATE, initialize_mariadb, initialize_mysql, launch};
+pub use launch::{save_memory, version};
 pub use session::{Session, numbers};
 
 use crate::certificates::Certificates;

@@ -85,6 +85,9 @@ impl Peer for LeaderWatcher {
 
     async fn pre_vote(&self, request: Request<RaftRequest>) -> Answer<RaftResponse> {
         let request = decode(&self.accept(request)?)?;
+        // After a stall of this node, its leader's heartbeats wait beside this request, and must be heard first.
+        // Otherwise the candidate would unseat that leader, and then be refused its votes.
+        tokio::time::sleep(self.context.timing.election / 14).await;
         encode(self.context.raft.pre_vote(request).await)
     }
 

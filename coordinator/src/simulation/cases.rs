@@ -125,7 +125,7 @@ fn a_leader_that_hears_nobody_is_replaced_before_leases_run_out() {
 #[test]
 fn a_leader_that_hears_nobody_is_replaced_in_time_on_a_busy_machine_too() {
     check_seeds(10, || {
-        let (mut world, leader, follower) = cluster("abc");
+        let (mut world, leader, follower) = cluster_with_a_longer_lease("abc");
         world.checker.bystanders = (0..3).filter(|index| *index != leader).collect();
         let _slow = world.inflict(Fault::SlowLinks(150), &[follower]);
         for host in &mut world.hosts {

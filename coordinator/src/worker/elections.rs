@@ -99,7 +99,7 @@ impl ElectionTimer {
         if self.is_unopposed {
             Duration::ZERO
         } else if self.has_leader {
-            election + rand::random_range(election / 14..=election * 5 / 14)
+            election + rand::random_range(Duration::ZERO..=election * 2 / 7)
         } else {
             election + rand::random_range(election * 5 / 7..=election)
         }

@@ -10,7 +10,7 @@ use super::{PAUSE, Run};
 
 const THREADS_PER_CORE: usize = 8;
 /// The nodes' own work grows too, by this pause between each shard's transactions.
-const BUSY_PAUSE: Duration = Duration::from_millis(50);
+const BUSY_PAUSE: Duration = Duration::from_millis(100);
 
 impl Run {
     pub(super) fn keep_cores_busy(&mut self, span: Duration) {

@@ -14,7 +14,7 @@ use testbed::{Audit, Cluster, Kafka, Load, MySql, Pipeline};
 use crate::shards;
 
 /// Each shard pauses this long between transactions, so a shorter gap cannot be seen.
-const PAUSE: Duration = Duration::from_millis(100);
+const PAUSE: Duration = Duration::from_millis(250);
 
 type Choice = fn(&mut Cluster) -> usize;
 

@@ -65,16 +65,9 @@ impl Deliveries {
         [50, 99, 100].map(|percent| delays[(delays.len() - 1) * percent / 100])
     }
 
-    /// A task counts as running before it has copied its table.
-    pub fn wait_for_copies(&self, tasks: usize) {
-        wait::eventually_within(PATIENCE, "each task has copied its table", || {
-            let copied = self.0.lock().copied.len();
-            if copied == tasks {
-                Ok(())
-            } else {
-                Err(format!("{copied} have"))
-            }
-        });
+    /// This method returns how many tasks have copied their table. A task counts as running before that.
+    pub fn copied(&self) -> usize {
+        self.0.lock().copied.len()
     }
 
     /// This method waits until each task has delivered a change that was committed after a moment, and gives the time

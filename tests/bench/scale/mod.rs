@@ -19,6 +19,7 @@ use testbed::{Cluster, Kafka, Load, wait};
 use crate::{megabytes, shards};
 
 const PATIENCE: Duration = Duration::from_secs(900);
+const PROGRESS_EVERY: Duration = Duration::from_secs(90);
 /// The clients that a task needs only to start are closed within this time.
 const SETTLING: Duration = Duration::from_secs(10);
 
@@ -77,7 +78,7 @@ pub fn run(options: &Options) {
     empty.print("three nodes, no task", None);
     let start = Instant::now();
     pipelines.iter().for_each(|pipeline| drop(run.cluster.apply(pipeline)));
-    run.deliveries.wait_for_copies(count);
+    run.wait_for_copies();
     println!(
         "{count} tasks have copied their table {:.0} s after the first apply",
         start.elapsed().as_secs_f64()
@@ -112,6 +113,28 @@ pub fn run(options: &Options) {
 }
 
 impl Run {
+    /// This method tells of its progress, since it takes minutes, and gives up once there is none.
+    fn wait_for_copies(&mut self) {
+        let mut earlier = 0;
+        loop {
+            let since = Instant::now();
+            while self.deliveries.copied() < self.count && since.elapsed() < PROGRESS_EVERY {
+                sleep(Duration::from_millis(200));
+            }
+            let copied = self.deliveries.copied();
+            if copied == self.count {
+                return;
+            }
+            eprintln!("{copied} tasks have copied their table");
+            assert!(
+                copied > earlier,
+                "no more do:\n{}",
+                self.cluster.admin(&["status"]).stdout
+            );
+            earlier = copied;
+        }
+    }
+
     fn time_commands(&mut self) {
         for command in [&["status"][..], &["tasks", "--json"]] {
             let start = Instant::now();

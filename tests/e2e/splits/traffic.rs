@@ -106,7 +106,9 @@ impl Traffic {
     pub fn cut_over(&self, new: [&MySql; 2], old: &[&MySql]) {
         let mut state = self.state.lock().unwrap();
         for server in new {
-            old.iter().for_each(|old| server.catch_up_with(old));
+            for old in old.iter().filter(|old| old.port() != server.port()) {
+                server.catch_up_with(old);
+            }
             server.promote();
         }
         for (route, server) in state.routes.iter_mut().zip(new) {

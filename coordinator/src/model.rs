@@ -132,10 +132,14 @@ pub trait PipelineParser: Send + Sync + 'static {
     ) -> Result<bool, String> {
         Ok(true)
     }
+    /// This method returns true only if the shard's source has answered, and captures no such table.
+    async fn lacks_table(&self, _definition: &str, _shard: (&str, &Shard), _table: &str) -> bool {
+        false
+    }
     /// This method frees what the source keeps for a shard whose task has been removed for good. The leader calls it
     /// only if the pipeline [keeps such state](ParsedPipeline::keeps_server_state), and again until it succeeds. It may
     /// repeat a call that has succeeded, and drops one that outlasts [`crate::Timing::retire_timeout`].
-    async fn retire(&self, _definition: &str, _shard: (&str, &Shard)) -> Result<(), String> {
+    async fn retire(&self, _definition: &str, _shard: (&str, &Shard), _cluster: &str) -> Result<(), String> {
         Ok(())
     }
     /// This method updates the metrics of what the source keeps for a shard whose task is not running.

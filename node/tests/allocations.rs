@@ -35,6 +35,7 @@ fn spent(server: &MySql, format: &dyn Format) -> (u64, u64) {
             linger: Some(Duration::from_secs(3600)),
             ..format.requirements()
         }),
+        cluster: String::new(),
         is_owner: true,
         is_transient: false,
         follows_cascades: true,

@@ -170,13 +170,14 @@ impl LeaderState {
         deadline: Instant,
     ) -> Result<(), String> {
         let parser = self.context.parser.clone();
+        let cluster = self.context.peers.cluster().unwrap_or_default().to_owned();
         let time_limit = self.context.timing.retire_timeout;
         let call = async move {
             // The deadline is looked at first, so that a process that wakes from a long stall takes no further step.
             tokio::select! {
                 biased;
                 () = sleep_until(deadline) => Err(format!("no answer in {time_limit:?}")),
-                outcome = parser.retire(&definition, (&name, &shard)) => outcome,
+                outcome = parser.retire(&definition, (&name, &shard), &cluster) => outcome,
             }
         };
         let call = AbortOnDropHandle::new(self.context.host_runtime.spawn(contained(call)));

@@ -1,4 +1,7 @@
 //! `Purge` is long work for the data plane, so the node that is asked does it, under a claim that the leader records.
+//!
+//! A claim takes a shard's checkpoint away and is put on the audit list. So every purge starts as a dry run, and claims only
+//! if that is not refused and finds something to remove.
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -25,39 +28,80 @@ const RETRY_PAUSE: Duration = Duration::from_millis(500);
 pub(super) type Responses = BoxStream<'static, Result<PurgeResponse, Status>>;
 type Sender = mpsc::Sender<Result<PurgeResponse, Status>>;
 
+fn would_remove(preview: &PurgeResponse) -> bool {
+    preview.items.iter().any(|item| item.outcome == PurgeItem::WOULD_REMOVE)
+}
+
 impl LeaderWatcher {
     /// The work ends when the caller hangs up, and the claim is given back even then.
     pub(super) fn start_purging(&self, request: PurgeRequest, entry: AuditEntry) -> Responses {
         let (sender, responses) = mpsc::channel(16);
         let watcher = self.clone();
         self.context.host_runtime.spawn(contained(async move {
-            let mut end = EndPurgeRequest {
-                caller: Some(watcher.context.peers.caller()),
-                pipeline: request.pipeline.clone(),
-                id: unique_id(),
-                ..EndPurgeRequest::default()
-            };
-            let outcome = watcher.purge_under_claim(&request, entry, &mut end, &sender).await;
-            // A call that seems to have failed may have made the claim.
-            if !request.dry_run {
-                watcher.give_claim_back(end).await;
-            }
+            let outcome = watcher.preview_and_purge(&request, entry, &sender).await;
             let _ = sender.send(outcome).await;
         }));
         ReceiverStream::new(responses).boxed()
     }
 
-    async fn purge_under_claim(
+    async fn preview_and_purge(
         &self,
         request: &PurgeRequest,
         entry: AuditEntry,
+        sender: &Sender,
+    ) -> Result<PurgeResponse, Status> {
+        let mut preview = Box::pin(self.preview_purge(request, sender)).await?;
+        if request.dry_run || !would_remove(&preview) {
+            preview.dry_run = request.dry_run;
+            return Ok(preview);
+        }
+        let mut end = EndPurgeRequest {
+            caller: Some(self.context.peers.caller()),
+            pipeline: request.pipeline.clone(),
+            id: unique_id(),
+            ..EndPurgeRequest::default()
+        };
+        let outcome = Box::pin(async {
+            let scope = self.claim(request, &end.id).await?;
+            self.record_on_leader(entry).await?;
+            self.purge_scope(request, scope, &mut end, sender).await
+        })
+        .await;
+        // A call that seems to have failed may have made the claim.
+        self.give_claim_back(end).await;
+        outcome
+    }
+
+    /// The sink is searched even for a name that the cluster does not know, since the shard may have left before a restore.
+    async fn preview_purge(&self, request: &PurgeRequest, sender: &Sender) -> Result<PurgeResponse, Status> {
+        let request = PurgeRequest {
+            dry_run: true,
+            ..request.clone()
+        };
+        let mut scope = self.claim(&request, "").await?;
+        let (unknown_name, mut unused) = (scope.unknown_name.take(), EndPurgeRequest::default());
+        let mut outcome = self.purge_scope(&request, scope, &mut unused, sender).await;
+        let items = outcome.iter_mut().flat_map(|preview| &mut preview.items);
+        for item in items.filter(|item| item.outcome == PurgeItem::REMOVED) {
+            item.outcome = PurgeItem::WOULD_REMOVE.into();
+        }
+        match (outcome, unknown_name) {
+            (Ok(preview), Some(unknown)) if !would_remove(&preview) => Err(Status::not_found(unknown)),
+            (Err(refusal), Some(unknown)) => Err(Status::not_found(format!(
+                "{unknown}. The sink was not searched for it: {}",
+                refusal.message()
+            ))),
+            (outcome, _) => outcome,
+        }
+    }
+
+    async fn purge_scope(
+        &self,
+        request: &PurgeRequest,
+        mut scope: PurgeScope,
         end: &mut EndPurgeRequest,
         sender: &Sender,
     ) -> Result<PurgeResponse, Status> {
-        let mut scope = self.claim(request, &end.id).await?;
-        if !request.dry_run {
-            self.record_on_leader(entry).await?;
-        }
         let tombstones = std::mem::take(&mut scope.tombstones);
         let present = scope.present.take().map(wire::decode_pipeline);
         let (parser, asked) = (self.context.parser.clone(), request.clone());
@@ -152,7 +196,12 @@ impl LeaderWatcher {
             return Err("this node's lease has run out".into());
         }
         let time_limit = self.context.timing.retire_timeout;
-        let call = timeout(time_limit, self.context.parser.retire(definition, (name, shard))).await;
+        let cluster = self.context.peers.cluster().unwrap_or_default();
+        let call = timeout(
+            time_limit,
+            self.context.parser.retire(definition, (name, shard), cluster),
+        )
+        .await;
         call.unwrap_or_else(|_| Err(format!("its server gave no answer in {time_limit:?}")))
     }
 

@@ -83,7 +83,7 @@ impl PipelineParser for FakeParser {
         self.topology.lock().clone()
     }
 
-    async fn retire(&self, definition: &str, (name, shard): (&str, &Shard)) -> Result<(), String> {
+    async fn retire(&self, definition: &str, (name, shard): (&str, &Shard), _cluster: &str) -> Result<(), String> {
         self.retire_calls.fetch_add(1, SeqCst);
         while self.is_source_hanging.load(SeqCst) {
             sleep(Duration::from_millis(25)).await;

@@ -173,7 +173,7 @@ impl<Source: SourceFixture, Sink: SinkFixture> Harness<Source, Sink> {
         let file = self.file(&self.source.section(), &self.sink.section());
         let parser = RegistryParser::new(self.registry, std::env::temp_dir());
         new_runtime()
-            .block_on(parser.retire(&file, (&name, &shard)))
+            .block_on(parser.retire(&file, (&name, &shard), "cluster"))
             .expect("the shard is retired");
     }
 

@@ -34,8 +34,8 @@ pub trait Source: Send + Sync {
     fn acknowledge(&self, _position: &str) {}
 
     /// The task has been deleted and has stopped, so the source frees what the server keeps for it. It may be asked
-    /// twice, and on any node.
-    async fn retire(&self, _hosts: &[String]) -> Result<()> {
+    /// twice, and on any node. It leaves what a cluster other than this one is using.
+    async fn retire(&self, _hosts: &[String], _cluster: &str) -> Result<()> {
         Ok(())
     }
 

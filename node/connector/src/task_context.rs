@@ -38,6 +38,8 @@ pub struct PartialCopy {
 pub struct TaskContext {
     pub task_settings: watch::Receiver<TaskSettings>,
     pub requirements: Arc<Requirements>,
+    /// The owner names its cluster to a server that keeps state for the task.
+    pub cluster: String,
     /// The capture of `verify` is not the owner. It must leave alone whatever the server keeps for the task.
     pub is_owner: bool,
     /// The task's checkpoints end with this process, so the server should keep nothing for it beyond its connection.

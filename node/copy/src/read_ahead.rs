@@ -61,6 +61,7 @@ impl ReadAhead {
                 events_only: true,
                 ..Requirements::default()
             }),
+            cluster: String::new(),
             is_owner: false,
             is_transient: false,
             follows_cascades: false,

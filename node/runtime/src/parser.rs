@@ -217,13 +217,27 @@ impl PipelineParser for RegistryParser {
         crate::partial_copy::check(&self.pipeline(definition)?, shard, former_names, copy).await
     }
 
+    async fn lacks_table(&self, definition: &str, (name, shard): (&str, &Shard), table: &str) -> bool {
+        let Ok(source) = self.cached_pipeline(definition).map(|it| it.source.build(name)) else {
+            return false;
+        };
+        let Some(table_source) = source.table_source() else {
+            return false;
+        };
+        let tables = table_source.tables(&shard.hosts).await;
+        tables.is_ok_and(|tables| tables.iter().all(|it| it.name.to_string() != table))
+    }
+
     fn parse_position(&self, definition: &str, text: &str) -> Result<String, String> {
         self.pipeline(definition)?.source.connector.parse_reset(text)
     }
 
-    async fn retire(&self, definition: &str, (name, shard): (&str, &Shard)) -> Result<(), String> {
+    async fn retire(&self, definition: &str, (name, shard): (&str, &Shard), cluster: &str) -> Result<(), String> {
         let source = self.cached_pipeline(definition)?.source.build(name);
-        source.retire(&shard.hosts).await.map_err(|error| error.explain())
+        source
+            .retire(&shard.hosts, cluster)
+            .await
+            .map_err(|error| error.explain())
     }
 
     async fn meter_server_state(&self, definition: &str, (name, shard): (&str, &Shard)) {

@@ -1,7 +1,7 @@
 //! The slot is the user's disk. It moves on when it may, never further, and goes with its pipeline.
 
 use testbed::lake::Lake;
-use testbed::{Cluster, Kafka, Postgres, Tailrace, wait};
+use testbed::{Cluster, Kafka, Postgres, Tailrace, tailrace, wait};
 
 use super::{SMALL_TABLE, assert_equal, copied, published, slot};
 
@@ -96,4 +96,23 @@ fn a_slot_follows_its_task_from_a_frozen_node_and_goes_with_its_pipeline() {
     assert_eq!(super::briefs(&pipeline, "t"), ["r0", "c1"]);
     cluster.admin(&["delete", pipeline.name()]).succeeded();
     wait::until("the slot is gone", || slot(&mut session, "slot_name").is_none());
+}
+
+#[test]
+fn a_slot_stays_when_its_pipeline_is_deleted_in_the_cluster_that_it_has_left() {
+    let (mut session, pipeline) = published(Postgres::shared(), SMALL_TABLE);
+    let pipeline = pipeline.to(Kafka::shared());
+    let mut earlier = Tailrace::spawn(&["node", "--data-dir", &tailrace::data_dir(), "--listen", "127.0.0.1:0"]);
+    earlier.admin(&["apply", &pipeline.file()]).succeeded();
+    super::wait_until_equal(&pipeline, &mut session, "t", "id, v");
+    earlier.admin(&["pause", pipeline.name()]).succeeded();
+    wait_until_free(&mut session);
+
+    let _later = Tailrace::run(&pipeline);
+    session.run("INSERT INTO t VALUES (1, 1)");
+    super::wait_until_equal(&pipeline, &mut session, "t", "id, v");
+    let reader = slot(&mut session, "active_pid");
+    earlier.admin(&["delete", pipeline.name()]).succeeded();
+    earlier.logged("stays, since another cluster reads it");
+    assert_eq!(slot(&mut session, "active_pid"), reader);
 }

@@ -144,6 +144,7 @@ impl Log {
         let task = TaskContext {
             task_settings: watch::channel(TaskSettings::default()).1,
             requirements: Arc::default(),
+            cluster: String::new(),
             is_owner: true,
             is_transient: false,
             follows_cascades: false,

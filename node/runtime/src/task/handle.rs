@@ -6,7 +6,7 @@ use ractor::{Actor, ActorCell, ActorId, ActorRef};
 use tailrace_change::{Error, ErrorKind, Result};
 use tailrace_connector::{KeySpace, Rates, Requirements, TaskContext, TaskSettings};
 use tailrace_coordinator::{Assignment, PartialCopy, TaskKey};
-use tailrace_filter::ShardFilter;
+use tailrace_filter::{OtherShards, ShardFilter};
 use tailrace_repair::{RepairMode, StageSetup};
 use tokio::sync::watch;
 
@@ -169,7 +169,13 @@ impl Task {
     ) -> Result<Self> {
         let config = &pipeline.config;
         let succession = assignment.succession.clone();
-        let shard_filter = ShardFilter::new(&succession.filter).map_err(|cause| Error::of(ErrorKind::Config, cause))?;
+        let parse = |filter| ShardFilter::new(filter).map_err(|cause| Error::of(ErrorKind::Config, cause));
+        let shard_filter = parse(&succession.filter)?;
+        let other_filters = succession.other_filters.iter().filter_map(|it| parse(it).transpose());
+        let other_shards = OtherShards {
+            filters: other_filters.collect::<Result<_>>()?,
+            has_other_key_spaces: succession.has_other_key_spaces,
+        };
         let key_space = KeySpace {
             name: succession.key_space.clone().unwrap_or_else(|| shard.to_owned()),
             index: shard_filter.as_ref().map(|_| succession.index.unwrap_or_default()),
@@ -186,6 +192,7 @@ impl Task {
         let context = Arc::new(TaskContext {
             task_settings,
             requirements,
+            cluster: pipeline.cluster.coordinator.identity().cluster,
             is_owner: true,
             is_transient: pipeline.node.has_temporary_data && pipeline.sink.checkpoint_store().is_none(),
             follows_cascades: config.repair == RepairMode::Auto,
@@ -204,6 +211,7 @@ impl Task {
             shard: shard.to_owned(),
             key_space: key_space.name.clone(),
             shard_filter: shard_filter.map(Arc::new),
+            other_shards: (!succession.hands_over).then(|| Arc::new(other_shards)),
             foreign_write: Default::default(),
             mode: config.repair,
             columns: config.columns.clone(),

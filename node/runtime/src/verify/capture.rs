@@ -98,6 +98,7 @@ impl<'a> Capture<'a> {
         let context = Arc::new(TaskContext {
             task_settings: task_settings.subscribe(),
             requirements: Arc::new(requirements_of_comparison(&pipeline.requirements)),
+            cluster: String::new(),
             is_owner: false,
             is_transient: false,
             follows_cascades: false,

@@ -110,9 +110,16 @@ impl Source for PostgresSource {
     }
 
     /// A standby's synchronised copy of the slot goes by itself.
-    async fn retire(&self, hosts: &[String]) -> Result<()> {
+    async fn retire(&self, hosts: &[String], cluster: &str) -> Result<()> {
         let dropping = async {
             let (_, mut connection) = start::find_primary(&self.login, hosts).await?;
+            if self.slot.is_read_by_other_cluster(&mut connection, cluster).await? {
+                tracing::warn!(
+                    "replication slot {} stays, since another cluster reads it",
+                    self.slot.name
+                );
+                return Ok(());
+            }
             self.slot.take_from_former_owner(&mut connection).await?;
             self.slot.drop_if_present(&mut connection).await
         };

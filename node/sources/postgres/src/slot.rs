@@ -36,6 +36,17 @@ pub fn is_legal(letter: char) -> bool {
     letter.is_ascii_lowercase() || letter.is_ascii_digit() || letter == '_'
 }
 
+/// This function lets the server show which cluster reads a slot.
+pub async fn name_reader(replication: &mut Connection, cluster: &str) -> Result<()> {
+    let sql = format!("SET application_name = {}", reader_name(cluster));
+    replication.query("name its connection", &sql).await?;
+    Ok(())
+}
+
+fn reader_name(cluster: &str) -> String {
+    literal(&format!("{APPLICATION} {cluster}"))
+}
+
 impl Slot {
     /// Slots' names have few letters and are shared by all databases, so a hash keeps them apart.
     pub fn of(config: &PostgresConfig, shard: &str) -> Self {
@@ -110,11 +121,23 @@ impl Slot {
         Ok(())
     }
 
+    /// This method says whether the pipeline has moved to another cluster, whose task needs the slot.
+    pub async fn is_read_by_other_cluster(&self, connection: &mut Connection, cluster: &str) -> Result<bool> {
+        let sql = format!(
+            "SELECT count(*) > 0 FROM pg_replication_slots JOIN pg_stat_activity ON pid = active_pid
+             WHERE slot_name = {} AND starts_with(application_name, '{APPLICATION} ') AND application_name <> {}",
+            literal(&self.name),
+            reader_name(cluster)
+        );
+        let [is_read] = connection.row("look at the slot's reader", &sql).await?;
+        Ok(is_read == "t")
+    }
+
     /// A frozen or cut-off node holds the slot until the server's timeout. Another program's reader is left alone.
     pub async fn take_from_former_owner(&self, connection: &mut Connection) -> Result<()> {
         let sql = format!(
             "SELECT pg_terminate_backend(pid, 2000) FROM pg_replication_slots JOIN pg_stat_activity ON pid = active_pid
-             WHERE slot_name = {} AND application_name = '{APPLICATION}' AND usename = current_user",
+             WHERE slot_name = {} AND split_part(application_name, ' ', 1) = '{APPLICATION}' AND usename = current_user",
             literal(&self.name)
         );
         connection.query("end the slot's former reader", &sql).await?;

@@ -82,6 +82,9 @@ pub async fn start(source: &PostgresSource, checkpointed: Option<&str>, task: &T
     let (host, mut connection) = find_primary(&source.login, &hosts).await?;
     crate::check::require_logical_wal(&mut connection).await?;
     let mut replication = host.connect(Mode::Replication).await?;
+    if task.is_owner {
+        crate::slot::name_reader(&mut replication, &task.cluster).await?;
+    }
     let (history, end) = identify(&mut replication).await?;
     // On some versions a change that is older than the publication fails the stream, so the slot must come second.
     let first_catalog = Catalog::read(&mut connection).await?;

@@ -83,7 +83,7 @@ impl Source for MemorySource {
         }
     }
 
-    async fn retire(&self, hosts: &[String]) -> Result<()> {
+    async fn retire(&self, hosts: &[String], _cluster: &str) -> Result<()> {
         self.connect(hosts)?.retire();
         Ok(())
     }

@@ -78,6 +78,7 @@ impl Committer {
         let queue = PlanQueue::of(&pending)?;
         let owners = Owners::new(&pending, self.shared.plans.committer_role());
         self.table_committers.retain(|name, _| owners.is_here(name));
+        self.shared.fence.require_ownership()?;
         self.require_same_warehouse(&pending, &queue).await?;
         let mut by_table = queue.by_table();
         by_table.retain(|name, work| owners.is_here(name) && !work.is_held);

@@ -146,6 +146,7 @@ impl Node {
         Arc::new(TaskContext {
             task_settings: watch::channel(Default::default()).1,
             requirements: Arc::default(),
+            cluster: String::new(),
             is_owner: true,
             is_transient: false,
             follows_cascades: false,

@@ -4,6 +4,7 @@ use crate::PurgeItem;
 
 impl PurgeItem {
     pub const REMOVED: &str = "removed";
+    pub const WOULD_REMOVE: &str = "would_remove";
     pub const KEPT: &str = "kept";
     pub const LEFT: &str = "left";
 

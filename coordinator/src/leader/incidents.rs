@@ -63,7 +63,7 @@ impl LeaderState {
             None if pending.contains(&id) => {}
             None => {
                 return Err(Status::failed_precondition(format!(
-                    "task {task} is no longer blocked by {id:?}, so nothing was skipped; run the command again to see \
+                    "no blocker of task {task} has the id {id:?}, so nothing was skipped; run the command again to see \
                      what blocks it now"
                 )));
             }

@@ -20,6 +20,7 @@ mod table_reports;
 mod tables;
 mod task_counts;
 mod topology;
+mod unknown_tables;
 mod upgrade;
 mod views;
 mod watcher;

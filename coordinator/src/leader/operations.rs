@@ -158,9 +158,10 @@ impl LeaderState {
     }
 
     pub async fn copy(&self, request: CopyRequest) -> Result<TasksResponse, Status> {
-        let CopyRequest { pipeline, table, shard } = request;
-        require_table_name(&table)?;
-        let tasks = self.keys(&pipeline, shard.as_deref()).await?;
+        require_table_name(&request.table)?;
+        let tasks = self.keys(&request.pipeline, request.shard.as_deref()).await?;
+        Box::pin(self.refuse_unknown_table(&request, &tasks)).await?;
+        let CopyRequest { pipeline, table, .. } = request;
         self.change_tasks(&pipeline, tasks, |tasks| Command::Copy {
             tasks,
             table,

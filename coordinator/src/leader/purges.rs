@@ -42,6 +42,7 @@ impl LeaderState {
             if request.dry_run {
                 state.check_purge(pipeline, shard)?;
                 scope.is_paused = state.is_at_rest(pipeline);
+                scope.unknown_name = unknown_name(state, pipeline, shard, &scope);
             } else {
                 let lapsed = || CommandError::Conflict("the node has lost its lease; run the purge again".into());
                 let claim = state.purge_claim(pipeline).ok_or_else(lapsed)?;
@@ -69,6 +70,39 @@ impl LeaderState {
             self.propose(Command::EndPurge(end)).await?;
         }
         Ok(())
+    }
+}
+
+fn unknown_name(state: &ClusterState, pipeline: &str, shard: Option<&str>, scope: &PurgeScope) -> Option<String> {
+    let has_checkpoints = !scope.checkpoints.is_empty() || !scope.earlier_checkpoints.is_empty();
+    let has_run = state
+        .former_shards(pipeline)
+        .any(|it| shard.is_none_or(|shard| shard == it));
+    if has_run || has_checkpoints || !scope.files.is_empty() || !scope.tombstones.is_empty() {
+        return None;
+    }
+    Some(match shard {
+        Some(shard) => format!(
+            "the cluster knows no shard {shard:?} of pipeline {pipeline} (retired shards: {}; present shards: {})",
+            some_of(state.former_shards(pipeline)),
+            some_of(state.tasks_of(pipeline).map(|(key, _)| &key.shard)),
+        ),
+        None => format!(
+            "the cluster knows no pipeline {pipeline:?} (deleted pipelines: {}; present pipelines: {})",
+            some_of(state.deleted_names()),
+            some_of(state.pipelines().keys()),
+        ),
+    })
+}
+
+fn some_of<'a>(names: impl Iterator<Item = &'a String>) -> String {
+    const SHOWN: usize = 10;
+    let names = BTreeSet::from_iter(names.map(String::as_str));
+    let shown = Vec::from_iter(names.iter().copied().take(SHOWN)).join(", ");
+    match names.len() {
+        0 => "none".to_owned(),
+        1..=SHOWN => shown,
+        count => format!("{shown} and {} more", count - SHOWN),
     }
 }
 

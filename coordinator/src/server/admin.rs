@@ -107,6 +107,25 @@ macro_rules! admin_service {
                 self.check_pipeline(request.into_inner()).await.map(Response::new)
             }
 
+            async fn list_positions(
+                &self,
+                request: Request<TaskSelector>,
+            ) -> Result<Response<ListPositionsResponse>, Status> {
+                let is_reader = role_of(&request) == Role::Reader;
+                let answer = self.route(
+                    request,
+                    Role::Reader,
+                    None,
+                    |leader_state, message| async move { leader_state.list_positions(message).await },
+                    |mut leader, request| async move { leader.list_positions(request).await },
+                );
+                let mut response = answer.await?;
+                if is_reader {
+                    super::positions::hide_conditions(response.get_mut());
+                }
+                Ok(response)
+            }
+
             $(async fn $method(&self, request: Request<$request>) -> Result<Response<$response>, Status> {
                 let entry = audit_entry!($role, $method, request);
                 self.route(
@@ -127,7 +146,6 @@ admin_service! {
     Reader: list_pipelines(ListPipelinesRequest) -> ListPipelinesResponse;
     Reader: list_tasks(ListTasksRequest) -> ListTasksResponse;
     Reader: list_nodes(ListNodesRequest) -> ListNodesResponse;
-    Reader: list_positions(TaskSelector) -> ListPositionsResponse;
     Reader: list_tables(ListTablesRequest) -> ListTablesResponse;
     Reader: list_audit(ListAuditRequest) -> ListAuditResponse;
     Admin: apply(ApplyRequest) -> ApplyResponse;

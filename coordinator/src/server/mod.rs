@@ -9,6 +9,7 @@ mod failures;
 mod inspection;
 mod loopback;
 mod peer;
+mod positions;
 mod purge;
 mod tail;
 mod tls;

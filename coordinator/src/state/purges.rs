@@ -87,6 +87,10 @@ impl ClusterState {
         all.filter(move |deleted| deleted.name == pipeline)
     }
 
+    pub(crate) fn deleted_names(&self) -> impl Iterator<Item = &String> {
+        self.purges.deleted.iter().map(|deleted| &deleted.name)
+    }
+
     pub(crate) fn purge_claim(&self, pipeline: &str) -> Option<&PurgeClaim> {
         let claim = self.purges.claims.get(pipeline);
         claim.filter(|claim| self.is_live(claim.node, &claim.session))

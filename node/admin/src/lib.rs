@@ -1,6 +1,7 @@
 //! Most admin commands are gRPC clients of any node, and a few work on files.
 
 mod audit;
+mod confirmation;
 mod connection;
 mod files;
 mod node_security;

@@ -1,12 +1,11 @@
 //! This module runs `purge`.
 
-use std::io::{IsTerminal, Write};
-
 use anyhow::{Result, anyhow, bail, ensure};
 use clap::Args;
 use tailrace_proto::{PurgeItem, PurgeRequest, PurgeResponse, admin_client::AdminClient};
 
 use crate::{
+    confirmation::is_confirmed,
     connection::{ClusterArgs, Failure},
     exit,
     output::{print, print_to_stderr, printable, problem},
@@ -35,13 +34,17 @@ pub struct PurgeArgs {
 pub(crate) async fn purge(args: PurgeArgs) -> Result<()> {
     if !args.yes {
         let preview = call(&args, true).await?;
-        let has_work = preview.items.iter().any(|item| item.outcome != PurgeItem::KEPT);
+        let has_work = preview.items.iter().any(|item| item.outcome == PurgeItem::WOULD_REMOVE);
         if args.dry_run || !has_work {
             return conclude(&args, &preview);
         }
         print_to_stderr(render(&preview).trim_end());
+        let (noun, name) = match &args.shard {
+            Some(shard) => ("shard", shard),
+            None => ("pipeline", &args.pipeline),
+        };
         ensure!(
-            is_confirmed(&args)?,
+            is_confirmed(noun, name).await?,
             "nothing was removed; answer with the name, or give --yes in a script"
         );
     }
@@ -56,20 +59,6 @@ fn conclude(args: &PurgeArgs, response: &PurgeResponse) -> Result<()> {
     };
     ensure!(response.is_complete, incomplete);
     Ok(())
-}
-
-/// The operator types the name, so that a purge of the wrong one is not confirmed out of habit.
-fn is_confirmed(args: &PurgeArgs) -> Result<bool> {
-    let (noun, name) = match &args.shard {
-        Some(shard) => ("shard", shard),
-        None => ("pipeline", &args.pipeline),
-    };
-    let (input, mut prompt) = (std::io::stdin(), std::io::stderr());
-    let end = if input.is_terminal() { " " } else { "\n" };
-    write!(prompt, "This cannot be undone. Type the {noun}'s name to go on:{end}")?;
-    let mut answer = String::new();
-    input.read_line(&mut answer)?;
-    Ok(answer.trim() == name)
 }
 
 async fn call(args: &PurgeArgs, dry_run: bool) -> Result<PurgeResponse> {
@@ -101,18 +90,15 @@ fn render(response: &PurgeResponse) -> String {
         Some(shard) => format!("shard {shard} of pipeline {}", response.pipeline),
         None => format!("pipeline {}", response.pipeline),
     };
-    let headings = match response.dry_run {
-        true => ["Would remove", "Would keep", "Cannot remove"],
-        false => ["Removed", "Kept", "Could not remove"],
+    let (removed, headings) = match response.dry_run {
+        true => (PurgeItem::WOULD_REMOVE, ["Would remove", "Would keep", "Cannot remove"]),
+        false => (PurgeItem::REMOVED, ["Removed", "Kept", "Could not remove"]),
     };
     let mut text = String::new();
     if response.items.iter().all(|item| item.outcome == PurgeItem::KEPT) {
         text += &format!("The cluster knows of nothing to remove for {subject}.\n");
     }
-    for (outcome, heading) in [PurgeItem::REMOVED, PurgeItem::KEPT, PurgeItem::LEFT]
-        .iter()
-        .zip(headings)
-    {
+    for (outcome, heading) in [removed, PurgeItem::KEPT, PurgeItem::LEFT].iter().zip(headings) {
         let mut items = response.items.iter().filter(|item| item.outcome == *outcome).peekable();
         if items.peek().is_some() {
             text += &format!("{heading}, for {subject}:\n");

@@ -8,8 +8,9 @@ use tailrace_proto::{Blocker, FindBlockersRequest, ListTasksRequest, SkipRequest
 
 use crate::{
     WaitArgs,
+    confirmation::is_confirmed,
     connection::{Cluster, ClusterArgs},
-    output::{print, print_to_stderr},
+    output::print,
 };
 
 #[derive(Debug, Args)]
@@ -54,8 +55,8 @@ pub(crate) async fn skip(args: SkipArgs) -> Result<()> {
         return print(true, &answer("blocked"), |_| String::new());
     }
     ensure!(
-        args.yes || is_confirmed(&blocker).await?,
-        "nothing was skipped; a script passes --yes"
+        args.yes || is_confirmed("shard", shard).await?,
+        "nothing was skipped; answer with the name, or give --yes in a script"
     );
 
     let request = SkipRequest {
@@ -97,7 +98,7 @@ fn choose(args: &SkipArgs, mut blockers: Vec<Blocker>) -> Result<Blocker> {
         blockers.retain(|blocker| blocker.id == *id);
         ensure!(
             !blockers.is_empty(),
-            "task {task} is no longer blocked by {id:?}, so nothing was skipped; it is now blocked in {listed}"
+            "no blocker of task {task} has the id {id:?}, so nothing was skipped; it is blocked in {listed}"
         );
     }
     if let Some(table) = &args.table {
@@ -168,11 +169,4 @@ fn describe(args: &SkipArgs, blocker: &Blocker) -> String {
         String::from_iter(key),
         shell_word(id),
     )
-}
-
-async fn is_confirmed(blocker: &Blocker) -> Result<bool> {
-    print_to_stderr(&format!("Skip this {}? Type yes to go on.", blocker.extent));
-    let line = tokio::task::spawn_blocking(|| std::io::stdin().lines().next()).await?;
-    let line = line.transpose()?.unwrap_or_default();
-    Ok(["y", "yes"].contains(&line.trim().to_lowercase().as_str()))
 }

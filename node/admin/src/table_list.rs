@@ -1,6 +1,6 @@
 //! This module runs `tables`.
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use clap::Args;
 use tailrace_change::shell_word;
 use tailrace_coordinator::inspection::STREAMING;
@@ -9,7 +9,7 @@ use tailrace_proto::{
 };
 
 use crate::{
-    connection::{ClusterArgs, Failure},
+    connection::{Cluster, ClusterArgs, Failure},
     exit,
     output::{count, format_counts, or_dash, print, problem, seconds, some_of, table},
 };
@@ -37,7 +37,11 @@ pub(crate) async fn list(args: ListArgs) -> Result<()> {
         shard: args.shard.clone(),
         tables: args.table.clone(),
     };
-    let response = args.cluster.connect()?.call(AdminClient::list_tables, request).await?;
+    let cluster = args.cluster.connect()?;
+    let response = cluster.call(AdminClient::list_tables, request.clone()).await?;
+    if let Some(unknown) = unknown_table(&cluster, request, &response).await {
+        bail!(unknown);
+    }
     print(args.cluster.json, &response, |response| render(&args, response))?;
     ensure!(
         response.missing.iter().all(|missing| missing.node.is_none()),
@@ -47,6 +51,35 @@ pub(crate) async fn list(args: ListArgs) -> Result<()> {
         }
     );
     Ok(())
+}
+
+/// If every task has answered and none knows the table that was asked for, this function says so and names the others.
+pub(crate) async fn unknown_table(
+    cluster: &Cluster,
+    mut request: ListTablesRequest,
+    response: &ListTablesResponse,
+) -> Option<String> {
+    let pattern = request.tables.take()?;
+    if !response.tables.is_empty() || !response.missing.is_empty() {
+        return None;
+    }
+    let place = request.shard.as_ref().map(|shard| format!(" on shard {shard}"));
+    let (pipeline, place) = (&request.pipeline, place.unwrap_or_default());
+    let mut text = format!("pipeline {pipeline} knows no table {pattern:?}{place}");
+    let all = cluster
+        .call(AdminClient::list_tables, request)
+        .await
+        .unwrap_or_default();
+    let mut names = Vec::from_iter(all.tables.into_iter().map(|it| it.table));
+    names.sort();
+    if !names.is_empty() {
+        text += &format!("; it knows {}", some_of(&names));
+    }
+    if response.unlisted_shards > 0 {
+        let shards = count(response.unlisted_shards, "shard");
+        text += &format!("; on {shards}, a table is known only once it has had a row since its task started");
+    }
+    Some(text)
 }
 
 fn render(args: &ListArgs, response: &ListTablesResponse) -> String {

@@ -10,12 +10,15 @@ use anyhow::Result;
 use clap::Args;
 use serde_json::{json, value::RawValue};
 use tailrace_coordinator::{describe_status, notices::to_the_second};
-use tailrace_proto::{ListNodesRequest, TailRecord, TailRequest, TailResponse, admin_client::AdminClient};
+use tailrace_proto::{
+    ListNodesRequest, ListTablesRequest, TailRecord, TailRequest, TailResponse, admin_client::AdminClient,
+};
 use tokio::time::sleep;
 
 use crate::{
-    connection::ClusterArgs,
+    connection::{Cluster, ClusterArgs},
     output::{count, print_to_stderr, printable},
+    table_list::unknown_table,
 };
 
 const RECONNECT_PAUSE: Duration = Duration::from_millis(500);
@@ -50,6 +53,11 @@ pub(crate) async fn tail(args: TailArgs) -> Result<()> {
         is_json: args.cluster.json,
         records_left: args.limit.map_or(u64::MAX, NonZeroU64::get),
     };
+    // The table may be about to be made, so the command waits all the same.
+    printer.print(TailResponse {
+        notice: warning_of_table(&cluster, &request).await,
+        ..TailResponse::default()
+    })?;
     loop {
         let mut responses = cluster.call(AdminClient::tail, request.clone()).await?;
         print_to_stderr(&format!("Waiting for records of {}.", args.pipeline));
@@ -73,6 +81,17 @@ pub(crate) async fn tail(args: TailArgs) -> Result<()> {
         }
         sleep(RECONNECT_PAUSE).await;
     }
+}
+
+/// A wrong request gets no warning, since the call for the records refuses it.
+async fn warning_of_table(cluster: &Cluster, request: &TailRequest) -> Option<String> {
+    let request = ListTablesRequest {
+        pipeline: request.pipeline.clone(),
+        shard: request.shard.clone(),
+        tables: Some(request.tables.clone()?),
+    };
+    let response = cluster.call(AdminClient::list_tables, request.clone()).await.ok()?;
+    unknown_table(cluster, request, &response).await
 }
 
 fn lost(cause: &str) -> TailResponse {

@@ -165,10 +165,12 @@ fn summary(pipeline: &str, verdicts: &[TableVerdict]) -> String {
     if kinds().any(|kind| kind == "overwritten") {
         lines.push("Shards reuse keys. Set format.shard_key_field, so that each shard keeps its rows.".to_owned());
     }
-    if kinds().any(|kind| kind == "departed") {
-        lines.push(
-            "No task mends the rows of a shard that has left. Add it again, or delete them in the sink.".to_owned(),
-        );
+    let all = verdicts.iter().flat_map(|verdict| &verdict.differences);
+    let retired = all.filter(|it| it.kind == "departed").map(|it| &it.shard);
+    for shard in std::collections::BTreeSet::from_iter(retired) {
+        lines.push(format!(
+            "Shard {shard} has left the pipeline. `tailrace purge {pipeline} --shard {shard}` removes its rows."
+        ));
     }
     lines.join("\n")
 }

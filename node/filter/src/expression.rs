@@ -38,6 +38,12 @@ impl TryFrom<String> for Expression {
             return Err(format!("an expression may have at most {LONGEST} bytes"));
         }
         let tree = parse(&text).map_err(|errors| {
+            if looks_like_sql(&text) {
+                return format!(
+                    "{text:?} is no CEL expression: a condition is not SQL, so write `==`, `!=`, `&&`, `||`, `in [..]` and \
+                     `== null`"
+                );
+            }
             let first = errors.lines().next().unwrap_or_default();
             format!("{text:?} is no CEL expression, such as \"status == 'open' && total > 5\": {first}")
         })?;
@@ -46,6 +52,31 @@ impl TryFrom<String> for Expression {
             tree: tree.into(),
         })
     }
+}
+
+/// This function looks outside the quotes for an operator that only SQL has.
+fn looks_like_sql(text: &str) -> bool {
+    let (mut code, mut quote, mut characters) = (String::new(), None, text.chars());
+    while let Some(character) = characters.next() {
+        match (quote, character) {
+            (Some(_), '\\') => _ = characters.next(),
+            (Some(open), _) if open == character => quote = None,
+            (Some(_), _) => {}
+            (None, '\'' | '"') => {
+                quote = Some(character);
+                code.push(' ');
+            }
+            (None, _) => code.push(character),
+        }
+    }
+    let rest = ["==", "!=", "<=", ">="]
+        .iter()
+        .fold(code, |code, it| code.replace(it, " "));
+    let is_keyword = |word: &str| {
+        word == "IN" || ["and", "or", "not", "like", "ilike", "is", "between"].contains(&word.to_lowercase().as_str())
+    };
+    let mut words = rest.split(|it: char| !it.is_alphanumeric() && it != '_' && it != '.');
+    words.any(is_keyword) || ["=", "<>", " in (", " in("].iter().any(|it| rest.contains(it))
 }
 
 fn parse(text: &str) -> Result<IdedExpr, String> {

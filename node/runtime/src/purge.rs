@@ -48,8 +48,8 @@ impl Purge {
         }
         if file_count > 0 && !self.scope.shards.is_empty() {
             self.report.kept(
-                "the sink's rows, and the cluster's note of which shards have any",
-                "a pipeline that starts there again repairs them, and numbers its records above them",
+                "the rows in the sink, and the names of the shards that wrote them",
+                "if you apply the pipeline again, it brings those rows up to date",
             );
         }
         conclude(self.report)

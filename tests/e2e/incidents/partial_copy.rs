@@ -48,6 +48,13 @@ fn copies_only_what_is_chosen(pipeline: Pipeline, mut run: impl FnMut(&str)) {
     let (nested, chained) = (nest(1900, "id == 1"), format!("{}0 == 1", "id+".repeat(1300)));
     for (table, condition, phrase) in [
         ("t", "id = 1; DROP TABLE t", "no CEL expression"),
+        ("t", "id = 2", "not SQL"),
+        ("t", "id > 1 AND v > 1", "not SQL"),
+        ("t", "id in (1, 2)", "not SQL"),
+        ("t", "note LIKE 'a%'", "not SQL"),
+        ("t", "v IS NULL", "not SQL"),
+        ("t", "v <> 1", "not SQL"),
+        ("t", "note == 'a = b and c' &&", "such as"),
         ("t", &nested, "levels deep"),
         ("t", &chained, "levels deep"),
         ("t", "w == 1", "no such column"),
@@ -63,6 +70,8 @@ fn copies_only_what_is_chosen(pipeline: Pipeline, mut run: impl FnMut(&str)) {
             .failed()
             .said(&[phrase]);
     }
+    let absent = incident.table("absent");
+    incident.admin("copy", &[&absent]).failed().said(&["no such table"]);
     run("ALTER TABLE t RENAME COLUMN secret TO plain");
     run("INSERT INTO t VALUES (5, 5, 'z', 's')");
     let table = incident.table("t");
@@ -99,6 +108,8 @@ fn copies_only_what_is_chosen(pipeline: Pipeline, mut run: impl FnMut(&str)) {
             Err(format!("{found:?}"))
         }
     });
+    incident.cluster.admin(&["pause", pipeline.name()]).succeeded();
+    incident.admin("copy", &[&absent]).succeeded();
 }
 
 #[test]

@@ -83,7 +83,7 @@ fn a_logged_statement_is_skipped_once_through_crashes_and_all_else_arrives() {
         .admin("skip", &[])
         .failed()
         .said(&[&table, id, "logged as a statement", "nothing was skipped"]);
-    assert!(!answer(&mut incident, "no"));
+    assert!(!answer(&mut incident, "y"));
 
     // The owner is gone just after the request, whether or not it has heard of it.
     let owner = incident.owner();
@@ -95,8 +95,8 @@ fn a_logged_statement_is_skipped_once_through_crashes_and_all_else_arrives() {
     incident
         .admin("skip", &["--yes", "--id", id])
         .failed()
-        .said(&["no longer blocked"]);
-    assert!(answer(&mut incident, "yes"));
+        .said(&["no blocker of task", "has the id"]);
+    assert!(answer(&mut incident, "s1"));
     incident.wait_until_diverged(&[".t"]);
     wait_for_briefs(&pipeline, "t", &["r0", "c1", "c2", "c3"]);
     wait_for_briefs(&pipeline, "u", &["r0", "c36"]);

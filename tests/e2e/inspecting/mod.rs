@@ -5,8 +5,8 @@ mod tables;
 mod tail;
 
 use testbed::machine::unique;
-use testbed::mysql::Session;
-use testbed::{Cluster, MySql, Pipeline, Tailrace, machine};
+use testbed::mysql::{Session, numbers};
+use testbed::{Cluster, MySql, Pipeline, Tailrace, machine, wait};
 
 use crate::scene::small_table;
 
@@ -76,4 +76,30 @@ fn a_reader_sees_tables_and_the_audit_list_but_no_record() {
         Vec::from_iter(callers),
         ["admin token", "certificate CN=admin, OU=tailrace-admin"]
     );
+
+    // The limit keeps the first partial copy running, and the second waiting.
+    session.run(&format!("INSERT INTO t SELECT n + 1, 0 FROM {}", numbers(2000)));
+    let (name, table) = (pipeline.name(), format!("{}.t", pipeline.database()));
+    wait::until("the rows are sent", || {
+        let listed = cluster.admin(&["tables", name, "--json"]).json();
+        listed["tables"][0]["rows"].as_u64() > Some(2000)
+    });
+    cluster.apply(&pipeline.clone().set("limits", "rows_per_second", 20));
+    for condition in ["v != 424242", "v != 434343"] {
+        cluster.admin(&["copy", name, &table, "--where", condition]).succeeded();
+    }
+    wait::until("an admin sees both conditions", || {
+        let shown = cluster.admin(&["position", name]).stdout;
+        shown.contains("v != 424242") && shown.contains("v != 434343")
+    });
+    for node in &cluster.nodes {
+        let line = format!(
+            "position {name} --cluster {} {}",
+            node.address,
+            credentials("reader")[0]
+        );
+        let shown = Tailrace::command(&Vec::from_iter(line.split_whitespace())).succeeded();
+        assert_eq!(shown.stdout.matches("(hidden)").count(), 2, "{shown}");
+        assert!(!shown.stdout.contains("v !="), "{shown}");
+    }
 }

@@ -108,6 +108,8 @@ fn the_table_that_is_behind_is_named_with_its_shard_and_a_silent_node_is_reporte
     );
     cluster.nodes[silent].thaw();
 
+    let mistyped = cluster.admin(&["tables", name, &format!("{orders}z")]).failed();
+    mistyped.said(&["knows no table", "; it knows "]);
     cluster.admin(&["pause", name]).succeeded();
     let paused = cluster.admin(&["tables", name]).succeeded();
     paused.said(&[

@@ -220,3 +220,31 @@ fn a_change_of_key_is_shown_as_the_delete_and_the_insert_that_the_sink_gets() {
         assert_eq!(value["source"]["gtid"], printed["source"]["gtid"]);
     }
 }
+
+#[test]
+fn a_tail_shows_the_shard_in_a_key_registers_no_schema_and_warns_of_an_unknown_table() {
+    let (mut sessions, pipeline) =
+        two_shards("CREATE TABLE t (id INT PRIMARY KEY, v INT); INSERT INTO t VALUES (1, 1)");
+    let (registry, kafka) = (Registry::shared(), Kafka::shared());
+    let pipeline = registry.take(pipeline.to(kafka)).with("[format.flatten]");
+    let mut tailrace = Tailrace::run(&pipeline);
+    tailrace.wait_for_rows(2);
+    let subject = format!("/subjects/{}-key/versions", pipeline.topic("t"));
+    let versions = || registry.call("GET", &subject, &Value::Null);
+    assert_eq!(versions(), json!([1]));
+
+    let table = format!("{}.t", pipeline.database());
+    let mut mistyped = tail(&tailrace.address(), &[pipeline.name(), &format!("{table}z")]);
+    let notice = mistyped.printed(1)[0]["notice"].to_string();
+    assert!(
+        notice.contains("knows no table") && notice.contains(&format!("it knows {table}")),
+        "{notice}"
+    );
+    let mut tail = tail(&tailrace.address(), &[pipeline.name(), &table, "--limit", "1"]);
+    sessions[1].run("DELETE FROM t");
+    let lines = tail.finish().succeeded().records();
+    let stored = registry.read(kafka, &pipeline.topic("t"));
+    let of_second = stored.iter().find(|it| it["key"].to_string().contains("\"s2\""));
+    assert_eq!(lines[0]["key"], of_second.unwrap()["key"]);
+    assert_eq!(versions(), json!([1]));
+}

@@ -80,7 +80,7 @@ fn a_deleted_pipeline_loses_its_bookkeeping_alone_and_the_next_one_ends_equal() 
         let preview = purge(&mut cluster, pipeline, &["--dry-run"]).succeeded();
         assert_eq!(target.bookkeeping(pipeline).len(), 6);
         let purged = purge(&mut cluster, pipeline, &["--yes"]).succeeded();
-        assert_eq!(purged.json()["items"], preview.json()["items"]);
+        super::assert_is_as_previewed(&purged, &preview);
         assert!(target.bookkeeping(pipeline).is_empty());
         assert_eq!(target.bookkeeping(neighbour), ["other"; 3]);
         assert_eq!(target.rows("t"), ["other 1", "s1 1", "s1 2", "s2 1"]);

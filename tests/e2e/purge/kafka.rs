@@ -124,10 +124,12 @@ fn a_retired_shard_s_rows_go_without_its_server_though_the_first_purge_fails_hal
     let pipeline = fleet.first_alone.clone().to(kafka);
     let pipeline = &pipeline.set("format", "shard_key_field", true);
     fleet.run_and_retire(&mut cluster, pipeline);
+    let advice = format!("`tailrace purge {} --shard s2`", pipeline.name());
+    cluster.admin(&["verify", pipeline.name()]).said(&[&advice]);
     let present = purge(&mut cluster, pipeline, &["--shard", "s1", "--yes"]);
     present.failed().said(&["still in pipeline"]);
     let preview = purge(&mut cluster, pipeline, &["--shard", "s2", "--dry-run"]).succeeded();
-    assert_eq!(items(&preview, "removed", "rows of table"), ["2", "2", "1"]);
+    assert_eq!(items(&preview, "would_remove", "rows of table"), ["2", "2", "1"]);
     assert_eq!(rows(pipeline, "t"), ["1 1", "1 2", "2 1", "3 2"]);
 
     kafka.set_topic_settings(&pipeline.topic("unlike"), &[("max.message.bytes", "200")]);
@@ -179,6 +181,7 @@ fn where_keys_name_no_shard_a_purge_needs_a_pause_and_spares_each_key_that_a_pre
     purge(&mut cluster, pipeline, &SECOND)
         .failed()
         .said(&["tailrace pause"]);
+    assert!(!cluster.admin(&["audit"]).succeeded().stdout.contains(" purge "));
     cluster.admin(&["pause", pipeline.name()]).succeeded();
     let purged = purge(&mut cluster, pipeline, &SECOND).succeeded();
     assert_eq!(rows(pipeline, "t"), ["1 1", "2 1", "3 2"]);

@@ -61,7 +61,7 @@ fn a_purge_removes_only_its_own_scratch_and_the_next_pipeline_ends_equal_with_hi
     let preview = purge(&mut cluster, pipeline, &["--dry-run"]).succeeded();
     assert!(own.exists() && stored_state(&mut cluster).contains("target_ids"));
     let purged = purge(&mut cluster, pipeline, &["--yes"]).succeeded();
-    assert_eq!(purged.json()["items"], preview.json()["items"]);
+    super::assert_is_as_previewed(&purged, &preview);
     assert_eq!((own.exists(), foreign.exists()), (false, true));
     assert!(!stored_state(&mut cluster).contains("target_ids"));
     testbed::wait::until("the node has no scratch", || open_scratch(&cluster).is_empty());

@@ -94,6 +94,13 @@ fn items(purged: &Outcome, outcome: &str, phrase: &str) -> Vec<String> {
 }
 
 #[track_caller]
+fn assert_is_as_previewed(purged: &Outcome, preview: &Outcome) {
+    assert!(items(preview, "removed", "").is_empty(), "{preview}");
+    let foretold = preview.json()["items"].to_string().replace("would_remove", "removed");
+    assert_eq!(purged.json()["items"].to_string(), foretold);
+}
+
+#[track_caller]
 fn assert_nothing_is_left(cluster: &mut Cluster, pipeline: &Pipeline, options: &[&str]) {
     let again = purge(cluster, pipeline, &[options, &["--yes"]].concat()).succeeded();
     assert!(items(&again, "removed", "").is_empty(), "{again}");
@@ -115,6 +122,12 @@ fn a_sink_that_cannot_take_records_back_says_so_and_its_checkpoint_goes() {
     assert_eq!(purged.status.code(), Some(4), "{purged}");
     assert!(items(&purged, "left", "rows")[0].contains("cannot be taken back"));
     assert_eq!(items(&purged, "removed", "checkpoints in the cluster"), ["1"]);
+    let mistyped = purge(&mut cluster, pipeline, &["--shard", "s99", "--yes"]).failed();
+    mistyped.said(&["knows no shard", "retired shards: s2; present shards: s1"]);
+    let mistyped = cluster.admin(&["purge", "tow"]).failed();
+    mistyped.said(&["knows no pipeline", pipeline.name()]);
     let again = purge(&mut cluster, pipeline, &["--shard", "s2", "--yes"]);
+    let audit = cluster.admin(&["audit"]).succeeded();
+    assert_eq!(audit.stdout.matches(" purge ").count(), 1, "{audit}");
     assert!(items(&again, "removed", "").is_empty(), "{again}");
 }

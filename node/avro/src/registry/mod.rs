@@ -90,7 +90,9 @@ trait Store: Send + Sync {
 type Slot = Arc<OnceCell<Arc<Registered>>>;
 
 pub struct Registry {
-    store: Box<dyn Store>,
+    store: Arc<dyn Store>,
+    /// See [`Self::offline`].
+    is_offline: bool,
     pub framing: Framing,
     /// The key is a subject and the digest of a schema.
     resolved: Mutex<HashMap<(Subject, u128), Slot>>,
@@ -118,14 +120,26 @@ impl Registry {
         let http = Http::new(config, section);
         Ok(Self {
             store: match api {
-                Api::Confluent => Box::new(confluent::Confluent(http)),
-                Api::Apicurio => Box::new(apicurio::Apicurio(http)),
-                Api::Glue => Box::new(glue::Glue::new(http)),
+                Api::Confluent => Arc::new(confluent::Confluent(http)),
+                Api::Apicurio => Arc::new(apicurio::Apicurio(http)),
+                Api::Glue => Arc::new(glue::Glue::new(http)),
             },
+            is_offline: false,
             framing,
             resolved: Mutex::default(),
             fetched: Mutex::default(),
         })
+    }
+
+    /// The result numbers schemas by itself and never asks the server, so only it can read what is written by it.
+    pub fn offline(&self) -> Self {
+        Self {
+            store: self.store.clone(),
+            is_offline: true,
+            framing: self.framing,
+            resolved: Mutex::default(),
+            fetched: Mutex::default(),
+        }
     }
 
     pub async fn check(&self) -> Result<()> {
@@ -164,6 +178,12 @@ impl Registry {
     }
 
     async fn ask(&self, subject: &Subject, part: Part, schema: &Value, own: Arc<Type>) -> Result<Arc<Registered>> {
+        if self.is_offline {
+            let mut known = self.fetched.lock();
+            let registered = self.registered((known.len() as u64 + 1).into(), own);
+            known.insert(registered.id, registered.clone());
+            return Ok(registered);
+        }
         let may_register = self.store.http().config.auto_register != Some(false);
         if part == Part::Key
             && let Some(kept) = self.latest_like(subject, &own).await?
@@ -192,6 +212,9 @@ impl Registry {
     }
 
     async fn latest_of(&self, subject: &Subject) -> Result<Option<Arc<Registered>>> {
+        if self.is_offline {
+            return Ok(None);
+        }
         let latest = self.store.latest(subject).await?;
         Ok(latest.and_then(|(id, schema)| Some(self.registered(id, Type::parse(&schema).ok()?))))
     }
@@ -248,6 +271,8 @@ impl Registry {
     async fn fetch(&self, id: SchemaId) -> Result<Option<Arc<Registered>>> {
         if let Some(known) = self.cached(id) {
             return Ok(Some(known));
+        } else if self.is_offline {
+            return Ok(None);
         }
         let schema = match self.store.fetch(id).await {
             Err(error) if error.kind == ErrorKind::Rejected => None,

@@ -81,6 +81,12 @@ pub trait Format: Send + Sync {
         None
     }
 
+    /// This method returns the same format for records that are only shown, if its own encoders change anything outside,
+    /// as by registering a schema. Only the result's [`Self::value_as_json`] reads those records.
+    fn offline(&self) -> Option<Arc<dyn Format>> {
+        None
+    }
+
     /// This method returns a name for the settings that decide the bytes of keys and the names of topics.
     fn key_layout(&self) -> Result<String>;
 

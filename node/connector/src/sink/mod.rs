@@ -156,6 +156,11 @@ pub trait SinkWriter: Send {
         Ok(())
     }
 
+    /// A writer that adapts the pipeline's format returns the one that it encodes with.
+    fn format(&self) -> Option<&Arc<dyn crate::Format>> {
+        None
+    }
+
     /// This method names the layout of the keys that it writes. When that changes, every table is repaired.
     fn key_layout(&self) -> Option<String> {
         None

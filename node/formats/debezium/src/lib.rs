@@ -250,6 +250,14 @@ impl Format for Debezium {
         Some(Arc::new(Self(settings.into())))
     }
 
+    fn offline(&self) -> Option<Arc<dyn Format>> {
+        let mut chain = ChainSettings::clone(self.0.chain.as_ref()?);
+        chain.registry = Some(Arc::new(chain.registry?.offline()));
+        let mut settings = Settings::clone(&self.0);
+        settings.chain = Some(chain.into());
+        Some(Arc::new(Self(settings.into())))
+    }
+
     fn key_layout(&self) -> Result<String> {
         let Settings { prefix, config, .. } = &*self.0;
         let keys = config.keys.iter().map(|rule| {

@@ -19,7 +19,7 @@ use tailrace_connector::{
     Ack, Checkpointer, Format, PendingBatch, Reservation, Resumed, Scans, ShardTable, SinkWriter, Source, TaskContext,
     TaskSettings,
 };
-use tailrace_filter::{RowFilter, ShardChanges, ShardFilter};
+use tailrace_filter::{OtherShards, RowFilter, ShardChanges, ShardFilter};
 use tokio::sync::{mpsc, watch};
 
 use crate::job::Request;
@@ -34,6 +34,8 @@ pub struct StageSetup {
     pub key_space: String,
     /// A shard that owns all of its rows has none.
     pub shard_filter: Option<Arc<ShardFilter>>,
+    /// A shard that has yet to hand over has none, since its successors' filters overlap with its own.
+    pub other_shards: Option<Arc<OtherShards>>,
     /// This transaction was the last to insert or update a row that another shard owns.
     pub foreign_write: parking_lot::Mutex<Option<String>>,
     pub mode: RepairMode,
@@ -156,8 +158,9 @@ impl Stage {
         if has_jumped {
             skips::forget_records(&mut checkpointer.tables);
         }
+        let own_changes = setup.shard_filter.clone().map(ShardChanges::new);
         Ok(Self {
-            own_changes: setup.shard_filter.clone().map(ShardChanges::new),
+            own_changes: own_changes.map(|it| it.among(setup.other_shards.clone())),
             filter: setup.task.requirements.filters.as_ref().and_then(RowFilter::new),
             setup,
             writer,
@@ -226,7 +229,7 @@ impl Stage {
         let sender = Sender {
             shard: &self.setup.shard,
             key_space: &self.setup.key_space,
-            format: self.setup.format.as_ref(),
+            format: self.writer.format().or(self.setup.format.as_ref()),
         };
         self.setup.tap.offer(sender, &pending.batch);
         self.reconcile();

@@ -1,8 +1,8 @@
 //! This module turns the changes that a listener gets into what `tailrace tail` shows.
 //!
-//! A format masks, transforms and filters as it encodes, so each change goes through an encoder of the pipeline's own format.
+//! A format masks, transforms and filters as it encodes, so each change goes through an encoder of the writer's own format.
 //! No second implementation of those rules exists that could show more than the sink gets. A sink that takes rows has no
-//! format, and its batches come with the rules applied.
+//! format, and its batches come with the rules applied. The format is used offline, so that a look never registers a schema.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -74,12 +74,16 @@ async fn respond(mut listener: Listener, responses: mpsc::Sender<TailResponse>) 
     }
 }
 
-/// An encoder comes with the format that made it, which an edit of the pipeline replaces.
-type FormatAndEncoder = (Arc<dyn Format>, Box<dyn Encoder>);
+struct OfflineEncoder {
+    /// An edit of the pipeline, or a new writer, replaces this format.
+    original: Arc<dyn Format>,
+    offline: Arc<dyn Format>,
+    encoder: Box<dyn Encoder>,
+}
 
 /// Each key space has its own encoder.
 #[derive(Default)]
-struct Encoders(HashMap<String, FormatAndEncoder>);
+struct Encoders(HashMap<String, OfflineEncoder>);
 
 /// These are a record's value and its key, as JSON.
 type Shown = (String, Option<String>);
@@ -99,7 +103,10 @@ impl Encoders {
             return None;
         }
         let shown = match format {
-            Some(format) => decode(format, self.encode(key_space, format, batch).await?, change.op).await?,
+            Some(format) => {
+                let OfflineEncoder { offline, encoder, .. } = self.of(key_space, format)?;
+                decode(offline, encode(encoder.as_mut(), batch).await?, change.op).await?
+            }
             None => vec![(rows::to_json(batch, change), None)],
         };
         // The formats write an update of a key as a delete and an insert.
@@ -124,27 +131,32 @@ impl Encoders {
         )
     }
 
-    async fn encode(&mut self, key_space: &str, format: &Arc<dyn Format>, batch: &Batch) -> Option<Records> {
-        if !self
-            .0
-            .get(key_space)
-            .is_some_and(|(known, _)| Arc::ptr_eq(known, format))
-        {
+    fn of(&mut self, key_space: &str, format: &Arc<dyn Format>) -> Option<&mut OfflineEncoder> {
+        let is_current = |known: &OfflineEncoder| Arc::ptr_eq(&known.original, format);
+        if !self.0.get(key_space).is_some_and(is_current) {
             if self.0.len() >= MOST_ENCODERS {
                 self.0.clear();
             }
-            self.0
-                .insert(key_space.to_owned(), (format.clone(), format.encoder(key_space)));
+            let offline = format.offline().unwrap_or_else(|| format.clone());
+            let made = OfflineEncoder {
+                original: format.clone(),
+                encoder: offline.encoder(key_space),
+                offline,
+            };
+            self.0.insert(key_space.to_owned(), made);
         }
-        let (_, encoder) = self.0.get_mut(key_space)?;
-        let table = batch.tables.first()?;
-        if !encoder.is_prepared(table) {
-            encoder.prepare(table).await.ok()?;
-        }
-        let mut records = encoder.encode(batch).ok()?;
-        encoder.convert(&mut records).await.ok()?;
-        records.refused.is_empty().then_some(records)
+        self.0.get_mut(key_space)
     }
+}
+
+async fn encode(encoder: &mut dyn Encoder, batch: &Batch) -> Option<Records> {
+    let table = batch.tables.first()?;
+    if !encoder.is_prepared(table) {
+        encoder.prepare(table).await.ok()?;
+    }
+    let mut records = encoder.encode(batch).ok()?;
+    encoder.convert(&mut records).await.ok()?;
+    records.refused.is_empty().then_some(records)
 }
 
 /// A tombstone is shown only where it is all that a delete leaves.

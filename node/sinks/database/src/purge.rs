@@ -126,7 +126,7 @@ impl<'a> Purge<'a> {
             others += counts.iter().skip(1).sum::<u64>();
         }
         report.removed(self.in_target("checkpoints"), checkpoints);
-        report.removed(self.in_target("records of writers and tables"), others);
+        report.removed(self.in_target("Tailrace's other bookkeeping rows"), others);
         for owner in owners {
             let what = self.in_target(&format!("the checkpoints of {owner}"));
             report.kept(what, "it has taken the pipeline over");

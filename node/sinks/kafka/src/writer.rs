@@ -39,6 +39,8 @@ pub struct TaskWriter {
     shared: Arc<Shared>,
     shard: String,
     progress: Arc<Progress>,
+    /// This is the pipeline's format with the layout of its keys applied.
+    format: Arc<dyn Format>,
     encoder: RecordEncoder,
     key_layout: String,
     layout_header: Arc<str>,
@@ -123,6 +125,10 @@ impl SinkWriter for TaskWriter {
         Ok(())
     }
 
+    fn format(&self) -> Option<&Arc<dyn Format>> {
+        Some(&self.format)
+    }
+
     fn key_layout(&self) -> Option<String> {
         Some(self.key_layout.clone())
     }
@@ -189,6 +195,7 @@ impl TaskWriter {
         Ok(Self {
             encoder: RecordEncoder::new(&format, &key_space.name, progress.clone()).exactly_once(),
             key_layout: format.key_layout()?,
+            format,
             layout_header: layout.to_header(),
             writer_header: serde_json::json!(writer_header).to_string().into(),
             used: UsedTopics::new(Vec::new()),

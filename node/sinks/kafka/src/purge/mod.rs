@@ -161,7 +161,7 @@ pub async fn purge_pipeline(config: &KafkaConfig, context: &SinkContext, report:
     report.taken_over.extend(foreign.keys().cloned());
     purge.finish().await?;
     report.removed(purge.in_topic("checkpoints"), counts[0]);
-    report.removed(purge.in_topic("records of writers and lists of topics"), counts[1]);
+    report.removed(purge.in_topic("Tailrace's other bookkeeping records"), counts[1]);
     for owner in BTreeSet::from_iter(foreign.values().map(ToString::to_string)) {
         let why = "it has taken the pipeline over";
         report.kept(purge.in_topic(&format!("the checkpoints of {owner}")), why);

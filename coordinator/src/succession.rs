@@ -20,6 +20,12 @@ pub struct Succession {
     pub predecessors: BTreeMap<String, Predecessor>,
     /// These are the hosts of each other shard of the same split.
     pub siblings: Vec<Vec<String>>,
+    /// These are the filters of the key space's other listed shards.
+    pub other_filters: Vec<RowConditions>,
+    /// The shard's server has rows of other key spaces too, as after a merge of them.
+    pub has_other_key_spaces: bool,
+    /// A task hands over only once the filters of these successors fit its tables.
+    pub successor_filters: BTreeMap<String, RowConditions>,
     /// The task must write nothing more, and give the cluster its checkpoint.
     pub hands_over: bool,
     /// The shard is no longer listed, and its task goes once it has handed over.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
-use tailrace_change::{Error, ErrorKind, Result, TableState, TableStates, TableStatus};
+use tailrace_change::{Cause, Error, ErrorKind, Result, State, TableState, TableStates, TableStatus};
 
 use crate::{Ack, CheckpointMetadata, Progress, WarningList};
 
@@ -131,8 +131,14 @@ impl Checkpointer {
 
     /// This method returns a checkpoint at the position, for a shard that goes on from this one and from the others.
     pub fn joined_with(mut self, others: &[Self], position: &str) -> String {
-        let states = others.iter().chain([&self]).flat_map(|it| it.tables.iter().cloned());
-        self.tables = states.collect();
+        let mut states = BTreeMap::new();
+        for state in [&self].into_iter().chain(others).flat_map(|it| it.tables.iter()) {
+            let known = states.entry(state.name.clone());
+            known
+                .and_modify(|known| join_states(known, state.clone()))
+                .or_insert_with(|| state.clone());
+        }
+        self.tables = states.into_values().collect();
         for other in others {
             self.metadata.numbering.join(other.metadata.numbering);
             let memory = &mut self.memory;
@@ -226,6 +232,32 @@ impl Checkpointer {
     }
 }
 
+/// The state that needs the operator most stands, with all that either knows of the table.
+fn join_states(kept: &mut TableState, mut other: TableState) {
+    let weight = |it: &TableState| {
+        let state = match it.state {
+            State::Dropped => 0,
+            State::Copying => 1,
+            State::Repairing => 2,
+            State::Diverged => 3,
+        };
+        (it.is_parked, state, it.obstacle.is_some() && !it.is_retried)
+    };
+    if weight(&other) > weight(kept) {
+        std::mem::swap(kept, &mut other);
+    }
+    // A copy of one shard has not sent the other's rows again.
+    let is_copied = |it: &TableState| it.causes.is_empty() || it.causes.contains(&Cause::Copied);
+    let are_both_copied = is_copied(kept) && is_copied(&other);
+    kept.causes.extend(other.causes);
+    kept.causes.retain(|cause| *cause != Cause::Copied || are_both_copied);
+    kept.columns.extend(other.columns);
+    other
+        .skipped
+        .retain(|skipped| kept.skipped.iter().all(|it| it.id != skipped.id));
+    kept.skipped.extend(other.skipped);
+}
+
 fn read(stored: &str) -> Result<Stored<'_>> {
     let damaged = |error| {
         Error::of(
@@ -245,7 +277,7 @@ fn read(stored: &str) -> Result<Stored<'_>> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use tailrace_change::{State, TableName};
+    use tailrace_change::TableName;
 
     fn resume(stored: &str, reset: &str) -> Resumed {
         let reset = Reset {
@@ -273,6 +305,29 @@ mod tests {
                 .cause
                 .contains("format 9")
         );
+    }
+
+    #[test]
+    fn a_merge_keeps_what_each_predecessor_knows_of_a_table_and_a_parked_one_stays_parked() {
+        let table = TableName::new("shop", "t");
+        for is_parked_first in [true, false] {
+            let (mut first, mut second) = (Checkpointer::default(), Checkpointer::default());
+            first
+                .tables
+                .park(&table, Error::new(ErrorKind::Config, "it is refused", "Allow it."));
+            second
+                .tables
+                .repair(&table, Cause::NewValues)
+                .columns
+                .insert("v".into());
+            if !is_parked_first {
+                std::mem::swap(&mut first, &mut second);
+            }
+            let joined = Checkpointer::resume(Some(&first.joined_with(&[second], "7")), None).unwrap();
+            let state = joined.checkpointer.tables.get(&table).unwrap();
+            assert!(state.is_parked && state.state == State::Diverged && state.columns.contains("v"));
+            assert_eq!(state.causes, [Cause::NewValues, Cause::Gap].into());
+        }
     }
 
     #[test]

@@ -18,5 +18,5 @@ pub use changes::RowFilter;
 pub use config::{FilterRule, RowFilters};
 pub use expression::{Evaluator, Expression};
 pub use selection::Selection;
-pub use shard::{OwnedRows, ShardChanges, ShardFilter};
+pub use shard::{OtherShards, OwnedRows, ShardChanges, ShardFilter};
 pub use sql::Dialect;

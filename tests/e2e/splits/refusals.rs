@@ -16,7 +16,7 @@ fn wait_until_task_says(cluster: &mut Cluster, shard: &str, state: &str, phrase:
 }
 
 #[test]
-fn a_handover_waits_for_a_copy_and_stops_at_a_missing_column_another_history_and_a_write_to_the_old_shard() {
+fn a_handover_waits_for_a_copy_and_a_missing_column_and_stops_at_another_history_and_a_write_to_the_old_shard() {
     let old = MySql::start();
     let (even, odd) = (old.replica(), old.replica());
     let traffic = Traffic::start("refused", [&old, &old]);
@@ -39,7 +39,14 @@ fn a_handover_waits_for_a_copy_and_stops_at_a_missing_column_another_history_and
     wait_until_task_says(&mut cluster, "s1", "running", "a copy is under way");
     wait_until_task_says(&mut cluster, "a", "retrying", "waits for shard s1 to hand over");
     cluster.apply(&with_shards(&pipeline, &wrong));
-    wait_until_task_says(&mut cluster, "a", "failed", "reads owner, and there is no such column");
+    wait_until_task_says(
+        &mut cluster,
+        "s1",
+        "running",
+        "reads owner, and there is no such column",
+    );
+    let fitting = [entry("a", &even, &["s1"], EVEN), wrong[1].clone()];
+    cluster.apply(&with_shards(&pipeline, &fitting));
     wait_until_task_says(
         &mut cluster,
         "b",

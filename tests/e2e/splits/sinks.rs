@@ -4,7 +4,7 @@ use serde_json::json;
 use testbed::kinesis::Kinesis;
 use testbed::lake::Lake;
 use testbed::machine::unique;
-use testbed::{Cluster, Kafka, MySql, Postgres, ZooKeeper, wait};
+use testbed::{Cluster, Kafka, MySql, Pipeline, Postgres, ZooKeeper, wait};
 
 use super::traffic::{ROWS, Traffic, tenant};
 use super::{EVEN, ODD, entry, wait_until_running, wait_until_verified, with_shards};
@@ -103,6 +103,46 @@ fn a_split_in_zookeeper_reaches_every_sink_and_a_truncate_of_one_half_removes_on
     wait::until("no table is diverged", || cluster.admin(&["status"]).status.success());
     let records = Kafka::shared().read(&pipelines[0].topic("notes"));
     assert_eq!(records.len() as u64, ROWS, "the clean-up's cascades have sent nothing");
+}
+
+#[test]
+fn a_repair_spares_a_row_that_was_once_its_shard_s_and_a_row_of_no_shard_makes_the_table_diverged() {
+    let (server, database) = (MySql::start(), unique("spared"));
+    server
+        .create_database(&database)
+        .run("CREATE TABLE t (id INT PRIMARY KEY, tenant INT NOT NULL); INSERT INTO t VALUES (5, 2), (6, 2), (7, 2)");
+    let (log, stream) = (Lake::folder(), Kinesis::shared().stream(1));
+    let new = || Pipeline::new(&unique("p"), &database);
+    let pipelines = [log.take(new(), "append"), stream.take(new())];
+    let mut cluster = Cluster::start(1);
+    let verify = |cluster: &mut Cluster, rows| pipelines.iter().for_each(|it| wait_until_verified(cluster, it, rows));
+    for pipeline in &pipelines {
+        cluster.apply(&with_shards(pipeline, &[entry("s1", &server, &[], "")]));
+    }
+    verify(&mut cluster, 3);
+    server.run(&format!("UPDATE {database}.t SET tenant = 1 WHERE id = 5"));
+    verify(&mut cluster, 3);
+    let halves = [entry("a", &server, &["s1"], EVEN), entry("b", &server, &["s1"], ODD)];
+    for pipeline in &pipelines {
+        cluster.apply(&with_shards(pipeline, &halves));
+    }
+    wait_until_running(&mut cluster, &["a", "b"]);
+
+    // Only the repair removes this row from the sinks, which shows that it has run.
+    server.run(&format!(
+        "SET sql_log_bin = 0; DELETE FROM {database}.t WHERE id = 6; SET sql_log_bin = 1"
+    ));
+    for pipeline in &pipelines {
+        cluster.admin(&["copy", pipeline.name(), "--shard", "a"]).succeeded();
+    }
+    verify(&mut cluster, 2);
+
+    server.run(&format!("INSERT INTO {database}.t VALUES (8, -1)"));
+    wait::eventually("the table is diverged", || {
+        let tables = cluster.admin(&["tables", pipelines[0].name(), "--json"]).stdout;
+        let says = tables.contains("diverged") && tables.contains("of no shard of the key space");
+        says.then_some(()).ok_or(tables)
+    });
 }
 
 #[test]

@@ -142,7 +142,32 @@ impl ClusterState {
         }
         number_within_key_spaces(&mut plan, listed);
         find_siblings(&mut plan, listed);
+        self.find_other_key_spaces(pipeline, &mut plan, listed);
+        share_filters(&mut plan, listed);
         plan
+    }
+
+    /// The mark stays, and passes to successors, since the other rows may stay on the server whatever is listed.
+    fn find_other_key_spaces(&self, pipeline: &str, plan: &mut BTreeMap<String, Succession>, listed: &Shards) {
+        let mut by_host = BTreeMap::<&String, BTreeSet<String>>::new();
+        for (name, next) in plan.iter() {
+            for host in listed.get(name).iter().flat_map(|shard| &shard.hosts) {
+                let key_space = next.key_space.as_ref().unwrap_or(name);
+                by_host.entry(host).or_default().insert(key_space.clone());
+            }
+        }
+        for (name, next) in plan {
+            let Some(shard) = listed.get(name).filter(|shard| !shard.filter.is_empty()) else {
+                continue;
+            };
+            let key_space = next.key_space.as_ref().unwrap_or(name);
+            let brings_others = |other: &String| {
+                let earlier = self.succession_of(pipeline, other);
+                earlier.is_some_and(|it| it.has_other_key_spaces) || self.key_space_of(pipeline, other) != *key_space
+            };
+            let shares_host = shard.hosts.iter().any(|host| by_host[host].len() > 1);
+            next.has_other_key_spaces |= shares_host || next.predecessors.keys().any(brings_others);
+        }
     }
 
     fn with_predecessors(&self, pipeline: &str, listed: &Shards, name: &str, shard: &Shard) -> Succession {
@@ -265,6 +290,7 @@ impl ClusterState {
             self.edit_task(from, |task| {
                 let assignment = Arc::make_mut(&mut task.assignment);
                 assignment.succession.hands_over = false;
+                assignment.succession.successor_filters.clear();
                 assignment.succession.filter = assignment.shard.filter.clone();
             });
         } else if let Some(pipeline) = self.pipelines.get_mut(&from.pipeline) {
@@ -307,5 +333,25 @@ fn find_siblings(plan: &mut BTreeMap<String, Succession>, listed: &Shards) {
         if let Some(next) = plan.get_mut(name) {
             next.siblings = others.into_iter().map(|other| listed[*other].hosts.clone()).collect();
         }
+    }
+}
+
+fn share_filters(plan: &mut BTreeMap<String, Succession>, listed: &Shards) {
+    let mut by_key_space = BTreeMap::<String, Vec<_>>::new();
+    let mut by_predecessor = BTreeMap::<String, BTreeMap<_, _>>::new();
+    for (name, shard) in listed.iter().filter(|(_, shard)| !shard.filter.is_empty()) {
+        let Some(next) = plan.get(name) else { continue };
+        let key_space = next.key_space.as_ref().unwrap_or(name).clone();
+        by_key_space.entry(key_space).or_default().push((name, &shard.filter));
+        for predecessor in next.awaited() {
+            let successors = by_predecessor.entry(predecessor.clone()).or_default();
+            successors.insert(name.clone(), shard.filter.clone());
+        }
+    }
+    for (name, next) in plan {
+        let sharing = by_key_space.get(next.key_space.as_ref().unwrap_or(name));
+        let others = sharing.into_iter().flatten().filter(|(other, _)| *other != name);
+        next.other_filters = others.map(|(_, filter)| (*filter).clone()).collect();
+        next.successor_filters = by_predecessor.remove(name).unwrap_or_default();
     }
 }

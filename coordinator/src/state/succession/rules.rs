@@ -42,7 +42,9 @@ impl ClusterState {
                 edit.check_inherited_key_space(name, shard)?;
             }
         }
-        edit.check_shared_key_spaces()
+        edit.check_shared_key_spaces()?;
+        let mut successors = listed.iter().filter(|_| self.has_had_shards(pipeline));
+        successors.try_for_each(|(name, shard)| edit.check_lone_successor(name, shard))
     }
 }
 
@@ -171,6 +173,23 @@ impl Edit<'_> {
             ))
         } else {
             Ok(())
+        }
+    }
+
+    /// After a merge of key spaces, a `where` only leaves out the rows of the others.
+    fn check_lone_successor(&self, name: &str, shard: &Shard) -> Result<(), String> {
+        let next = &self.plan[name];
+        let is_foreign = |other: &String| self.state.key_space_of(self.pipeline, other) != self.key_space(name);
+        if shard.filter.is_empty() || !next.other_filters.is_empty() || next.predecessors.keys().any(is_foreign) {
+            return Ok(());
+        }
+        let had_other_rows = |other: &&String| self.earlier(other).is_none_or(|it| it.filter != shard.filter);
+        match next.awaited().find(had_other_rows) {
+            None => Ok(()),
+            Some(other) => Err(format!(
+                "shard {name} takes only the rows of {other} that meet its `where`, and no shard takes the rest; list \
+                 the shard that takes them too, or remove the `where`"
+            )),
         }
     }
 

@@ -132,9 +132,9 @@ fn a_shard_that_has_left_the_list_gets_a_task_again_to_hand_over() {
     take(&mut state, "s0");
     list(&mut state, &[("s1", "", "")]).unwrap();
     state.unassign(&TaskKey::new("p", "s0"));
-    list(&mut state, &HALVES[1..]).unwrap();
+    list(&mut state, &[("b", "s0", "1"), ("c", "s0", "3"), ("s1", "", "")]).unwrap();
     give(&mut state, "s0");
-    list(&mut state, HALVES).unwrap();
+    list(&mut state, &[HALVES[0], ("b", "s0", "1"), ("c", "s0", "3")]).unwrap();
     assert_eq!(
         told(&state, "a").awaited().count(),
         0,
@@ -145,7 +145,9 @@ fn a_shard_that_has_left_the_list_gets_a_task_again_to_hand_over() {
 #[test]
 fn a_list_that_could_lose_or_repeat_changes_is_refused_and_changes_nothing() {
     let (a, b) = (HALVES[0], HALVES[1]);
-    let cases: [(bool, &Listing, &str); 9] = [
+    let cases: [(bool, &Listing, &str); 11] = [
+        (false, &[a], "no shard takes the rest"),
+        (true, &[("m", "a b", "even")], "no shard takes the rest"),
         (false, &[("s0", "", ""), b], "still listed with the same rows"),
         (false, &[("s0", "", "even")], "none replaces it"),
         (false, &[("a", "s9", "even")], "has never had"),
@@ -163,4 +165,24 @@ fn a_list_that_could_lose_or_repeat_changes_is_refused_and_changes_nothing() {
         assert!(refusal.contains(why), "{listing:?}: {refusal}");
         assert_eq!(*state.tasks(), before);
     }
+}
+
+#[test]
+fn a_predecessor_is_told_its_successors_filters_and_each_of_those_the_others() {
+    let mut state = running();
+    list(&mut state, HALVES).unwrap();
+    let (old, a, b) = (told(&state, "s0"), told(&state, "a"), told(&state, "b"));
+    assert_eq!(Vec::from_iter(old.successor_filters.values()), [&a.filter, &b.filter]);
+    assert_eq!(a.other_filters, [b.filter]);
+    assert!(!a.has_other_key_spaces);
+    let refusal = list(&mut state, &HALVES[1..]).unwrap_err();
+    assert!(refusal.contains("no shard takes the rest"), "{refusal}");
+}
+
+#[test]
+fn shards_that_merge_key_spaces_each_have_a_where_and_expect_the_other_s_rows() {
+    let mut state = running();
+    list(&mut state, &[("s0", "s0 s1", "low"), ("s1", "s0 s1", "high")]).unwrap();
+    let merged = told(&state, "s0");
+    assert!(merged.has_other_key_spaces && merged.other_filters.is_empty());
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
-use tailrace_change::{Batch, BeforeImage, Cause, Change, ControlEvent, Error, ErrorKind, Op, Result};
+use tailrace_change::{Batch, BeforeImage, Cause, Change, ControlEvent, Error, ErrorKind, Op, Result, Row};
 
 use super::{OwnedRows, ShardFilter};
 use crate::Evaluator;
@@ -13,7 +13,21 @@ const MOST_PLANS: usize = 20_000;
 
 pub struct ShardChanges {
     filter: Arc<ShardFilter>,
-    plans: HashMap<u64, OwnedRows>,
+    others: Option<Arc<OtherShards>>,
+    plans: HashMap<u64, Plan>,
+}
+
+/// The filters of a key space's other shards show a row that no shard owns, or that two do.
+pub struct OtherShards {
+    pub filters: Vec<ShardFilter>,
+    /// A row that no filter takes may then be of another key space.
+    pub has_other_key_spaces: bool,
+}
+
+struct Plan {
+    own: OwnedRows,
+    /// A filter that does not fit the table has `None`. Its own shard reports that.
+    others: Vec<Option<OwnedRows>>,
 }
 
 /// A change has one of these consequences, beside being sent or not.
@@ -26,14 +40,22 @@ enum Consequence {
     /// It gives a row to another shard under the same key. Two tasks keep no common order.
     Moved,
     Ownerless,
+    Gap,
+    Overlap,
 }
 
 impl ShardChanges {
     pub fn new(filter: Arc<ShardFilter>) -> Self {
         Self {
             filter,
+            others: None,
             plans: HashMap::new(),
         }
+    }
+
+    /// With the others, a write of a row that has no owner or two makes its table diverged.
+    pub fn among(self, others: Option<Arc<OtherShards>>) -> Self {
+        Self { others, ..self }
     }
 
     /// This method returns the id of the batch's last transaction that has inserted or updated another shard's row.
@@ -53,6 +75,14 @@ impl ShardChanges {
                 Some(Consequence::Foreign) => foreign = batch.origins[change.origin as usize].transaction,
                 other => consequences.extend(other.map(|it| (change.table, it))),
             }
+            let is_owned = sent.is_some_and(|sent| sent.op != Op::Delete);
+            if matches!(change.op, Op::Insert | Op::Update)
+                && (is_owned || matches!(consequence, Some(Consequence::Foreign | Consequence::Moved)))
+                && let Some(row) = batch.after(&change)
+                && let Some(fault) = self.count_owners(&mut evaluator, batch.table(&change).version, row, is_owned)
+            {
+                consequences.insert((change.table, fault));
+            }
             batch.changes[index] = sent.unwrap_or(change);
             is_kept.push(sent.is_some());
         }
@@ -60,21 +90,48 @@ impl ShardChanges {
         batch.retain_changes(|_| is_kept.next() == Some(true));
         for (table, consequence) in consequences {
             let table = batch.tables[table as usize].name.clone();
-            let cause = match consequence {
+            let move_row = "Put the row on the shard that owns it";
+            let (cause, fix) = match consequence {
                 Consequence::Foreign => continue,
                 Consequence::Repair(cause) => {
                     let columns = Vec::new();
                     batch.add_event(ControlEvent::Unlogged { table, cause, columns });
                     continue;
                 }
-                Consequence::Moved => "an update has moved a row across the shard's `where` and kept its key",
-                Consequence::Ownerless => "a change was left out, since the shard's `where` meets a NULL in its row",
+                Consequence::Moved => (
+                    "an update has moved a row across the shard's `where` and kept its key",
+                    move_row,
+                ),
+                Consequence::Ownerless => (
+                    "a change was left out, since the shard's `where` meets a NULL in its row",
+                    move_row,
+                ),
+                Consequence::Gap => (
+                    "a change was left out, since its row meets the `where` of no shard of the key space",
+                    "List a shard with this `key_space` and a `where` for such rows",
+                ),
+                Consequence::Overlap => (
+                    "a change is sent twice, since its row meets the `where` of two shards of the key space",
+                    "Replace those shards with ones whose conditions do not overlap",
+                ),
             };
-            let fix = format!("Put the row on the shard that owns it, and run `tailrace copy PIPELINE {table}`.");
+            let fix = format!("{fix}, and run `tailrace copy PIPELINE {table}`.");
             let why = Error::new(ErrorKind::Unsupported, cause, fix);
             batch.add_event(ControlEvent::Diverged { table, why });
         }
         Ok(foreign.map(|id| batch.text(id).to_owned()))
+    }
+
+    /// A filter that cannot judge the row may own it, so it rules out a gap and shows no overlap.
+    fn count_owners(&self, evaluator: &mut Evaluator, version: u64, row: Row, is_owned: bool) -> Option<Consequence> {
+        let may_be_foreign = self.others.as_ref()?.has_other_key_spaces;
+        let others = self.plans.get(&version)?.others.iter();
+        let mut answers = others.map(|other| other.as_ref()?.owns(evaluator, row).ok()?);
+        if is_owned {
+            answers.any(|it| it == Some(true)).then_some(Consequence::Overlap)
+        } else {
+            (!may_be_foreign && answers.all(|it| it == Some(false))).then_some(Consequence::Gap)
+        }
     }
 
     /// This method returns what is sent in the change's place.
@@ -90,9 +147,12 @@ impl ShardChanges {
         }
         let table = batch.table(&change);
         if !self.plans.contains_key(&table.version) {
-            self.plans.insert(table.version, self.filter.owned_rows(table)?);
+            let own = self.filter.owned_rows(table)?;
+            let filters = self.others.iter().flat_map(|others| &others.filters);
+            let others = filters.map(|filter| filter.owned_rows(table).ok()).collect();
+            self.plans.insert(table.version, Plan { own, others });
         }
-        let plan = &self.plans[&table.version];
+        let plan = &self.plans[&table.version].own;
         let is_whole = change.before == BeforeImage::Full && !is_look_up;
         let old = batch.before(&change).filter(|_| is_whole || plan.reads_only_key);
         let new = batch.after(&change);

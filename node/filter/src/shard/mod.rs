@@ -11,7 +11,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-pub use changes::ShardChanges;
+pub use changes::{OtherShards, ShardChanges};
 use tailrace_change::{DataType, Error, ErrorKind, Result, Row, TableName, TableSchema, Value};
 use tailrace_columns::TablePattern;
 

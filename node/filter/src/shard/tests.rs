@@ -21,8 +21,8 @@ fn filter(conditions: &[(&str, &str)]) -> ShardFilter {
     ShardFilter::new(&conditions.collect()).unwrap().unwrap()
 }
 
-/// This function returns what is sent for one change, and what is said of its table. A 0 stands for NULL.
-fn outcome(condition: &str, op: Op, before: BeforeImage, cells: &[i64]) -> (Option<Op>, &'static str) {
+/// A 0 stands for NULL.
+fn batch_of(op: Op, before: BeforeImage, cells: &[i64]) -> Batch {
     let mut batch = Batch::default();
     let (table, origin) = (batch.add_table(&table()), batch.add_origin(SourceInfo::default()));
     for &cell in cells {
@@ -32,6 +32,12 @@ fn outcome(condition: &str, op: Op, before: BeforeImage, cells: &[i64]) -> (Opti
         before,
         ..Change::new(op, table, origin, 0)
     });
+    batch
+}
+
+/// This function returns what is sent for one change, and what is said of its table.
+fn outcome(condition: &str, op: Op, before: BeforeImage, cells: &[i64]) -> (Option<Op>, &'static str) {
+    let mut batch = batch_of(op, before, cells);
     let mut changes = ShardChanges::new(filter(&[("*.*", condition)]).into());
     changes.apply(&mut batch).unwrap();
     let said = match batch.events.first() {
@@ -84,4 +90,35 @@ fn a_stored_row_that_cannot_be_judged_is_not_owned_and_raises_a_doubt() {
     assert!(rows.require_no_doubts().is_ok());
     assert!(!rows.owns_json(|_| Some(b"\"AQ==\"")));
     assert!(rows.require_no_doubts().is_err());
+}
+
+#[test]
+fn a_write_of_a_row_that_no_shard_owns_or_two_own_makes_its_table_diverged() {
+    let said = |other: &str, has_other_key_spaces, op, cells: &[i64]| {
+        let others = OtherShards {
+            filters: vec![filter(&[("*.*", other)])],
+            has_other_key_spaces,
+        };
+        let before = if op == Op::Insert {
+            BeforeImage::Absent
+        } else {
+            BeforeImage::Full
+        };
+        let mut batch = batch_of(op, before, cells);
+        let changes = ShardChanges::new(filter(&[("*.*", "tenant <= 2")]).into());
+        changes.among(Some(others.into())).apply(&mut batch).unwrap();
+        match batch.events.first() {
+            Some((_, ControlEvent::Diverged { why, .. })) => why.cause.clone(),
+            _ => String::new(),
+        }
+    };
+    let other = "tenant == 2 || tenant == 3";
+    assert!(said(other, false, Op::Insert, &[5, 4]).contains("of no shard"));
+    assert!(said(other, false, Op::Update, &[5, 4, 5, 4]).contains("of no shard"));
+    assert!(said(other, true, Op::Insert, &[5, 2]).contains("of two shards"));
+    assert_eq!(said(other, false, Op::Insert, &[5, 1]), "");
+    assert_eq!(said(other, false, Op::Insert, &[5, 3]), "");
+    assert_eq!(said(other, false, Op::Delete, &[5, 4]), "");
+    assert_eq!(said(other, true, Op::Insert, &[5, 4]), "");
+    assert_eq!(said("unknown == 1", false, Op::Insert, &[5, 4]), "");
 }

@@ -270,6 +270,12 @@ impl RecordParser for StreamParser {
         }
         if !is_foreign {
             visit(row);
+        } else if !layout.key.is_empty() {
+            // The key is another shard's from here on, so the part's older records of it no longer count.
+            visit(DecodedRow {
+                effect: Effect::Remove,
+                ..row
+            });
         }
     }
 

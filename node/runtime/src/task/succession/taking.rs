@@ -1,6 +1,8 @@
 //! A successor starts from its predecessors' checkpoints, as if it had written them.
 
-use tailrace_change::{Cause, Error, ErrorKind, Result};
+use std::sync::Arc;
+
+use tailrace_change::{Cause, Error, ErrorKind, Result, TableSchema};
 use tailrace_connector::{CheckpointMetadata, Checkpointer, Inherited, SinkWriter};
 use tailrace_coordinator::{Handover, HandoverStep};
 use tailrace_filter::ShardFilter;
@@ -150,12 +152,14 @@ async fn fitting_tables(task: &Task) -> Result<Vec<tailrace_change::TableName>> 
     };
     let hosts = task.context.task_settings.borrow().hosts.clone();
     let tables = source.tables(&hosts).await?;
-    for (filter, table) in task
-        .repair
-        .shard_filter
-        .iter()
-        .flat_map(|it| tables.iter().map(move |table| (it, table)))
-    {
+    if let Some(filter) = &task.repair.shard_filter {
+        require_fit(task, filter, &tables)?;
+    }
+    Ok(tables.iter().map(|table| table.name.clone()).collect())
+}
+
+pub(super) fn require_fit(task: &Task, filter: &ShardFilter, tables: &[Arc<TableSchema>]) -> Result<()> {
+    for table in tables {
         let is_unread = |column: &&str| task.context.requirements.unused_columns.covers(&table.name, column);
         if let Some(column) = filter.owned_rows(table)?.columns().find(is_unread) {
             return Err(Error::new(
@@ -168,7 +172,7 @@ async fn fitting_tables(task: &Task) -> Result<Vec<tailrace_change::TableName>> 
             ));
         }
     }
-    Ok(tables.iter().map(|table| table.name.clone()).collect())
+    Ok(())
 }
 
 /// This function holds the task to its checkpoint's key space, and repairs the tables whose condition has changed.

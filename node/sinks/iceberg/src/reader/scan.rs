@@ -155,7 +155,7 @@ impl Scan {
             if is_keyless && self.mode == Mode::Upsert {
                 let _ = write!(images.key, ", {SEQUENCE}={}", locator.version);
             }
-            let owner = match member {
+            let mut owner = match member {
                 Some(member) => Owner::Part(member.part),
                 None => Owner::Other {
                     shard,
@@ -172,7 +172,11 @@ impl Scan {
             let text_of = |column: usize, _: &str| images.text(row, (*like.positions.get(column)?)?);
             let owned = member.and_then(|member| member.owned.as_ref());
             if shows_row && owned.is_some_and(|owned| !owned.owns_stored(text_of)) {
-                continue;
+                if self.mode == Mode::Upsert || images.key.is_empty() {
+                    continue;
+                }
+                // In a log, another shard's record supersedes the older ones of its key, which may be this shard's.
+                owner = Owner::Unknown;
             }
             let image = Image {
                 place: self.place,

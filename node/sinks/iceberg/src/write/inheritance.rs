@@ -19,18 +19,15 @@ impl TaskWriter {
             let (state, _) = ShardState::resume(&shared.warehouse.config, Some(predecessor.checkpoint.clone()))?;
             // A mirror keeps the highest sequence of each key, and the nodes' clocks may differ.
             let sequence = self.state.sequence.max(state.sequence);
+            let splits = state.splits.clone();
+            self.splits.edit(|own| own.extend(splits));
             if number == 0 && predecessor.shard != self.token.shard {
                 let folder = self.state.folder.take();
                 self.state = state;
                 self.state.folder = folder;
-                let splits = self.state.splits.clone();
-                self.splits.edit(|own| own.extend(splits));
                 self.inherit_mappings(&predecessor.shard).await?;
             } else {
-                let parked = state.tables.into_iter().filter(|(_, table)| table.parked.is_some());
-                for (name, table) in parked {
-                    self.state.tables.entry(name).or_insert(table);
-                }
+                self.state.join(state);
             }
             self.state.sequence = sequence;
         }

@@ -143,6 +143,16 @@ impl ShardState {
         self.tables.entry(source.to_string()).or_default()
     }
 
+    /// This method adds what a further predecessor knows. Its lineage is left out, since it belongs to its own mappings.
+    pub fn join(&mut self, other: Self) {
+        self.splits.extend(other.splits);
+        for (name, table) in other.tables {
+            let own = self.tables.entry(name).or_default();
+            own.parked = own.parked.take().or(table.parked);
+            own.targets.extend(table.targets);
+        }
+    }
+
     pub fn parked(&self) -> Vec<ParkedTable> {
         self.tables.values().filter_map(|table| table.parked.clone()).collect()
     }
@@ -185,6 +195,30 @@ mod tests {
                 assert!(first > last && given.insert(first) && given.insert(first + 1));
             }
         }
+    }
+
+    #[test]
+    fn a_merge_keeps_the_parked_tables_the_targets_and_the_splits_of_every_predecessor() {
+        let name = |table: &str| serde_json::json!({"database": "a", "table": table});
+        let state = |target: &str, parked: serde_json::Value| -> ShardState {
+            let state = serde_json::json!({
+                "version": 1, "place": "", "sequence": 7,
+                "tables": {"a.t": {"parked": parked, "targets": [name(target)]}},
+                "splits": [{"source": name("t"), "target": name(target), "column": "v", "field": 3}],
+            });
+            serde_json::from_value(state).unwrap()
+        };
+        let parked = serde_json::json!({"table": name("t"), "cause": "c", "way_out": "w", "missed_from": {"topic": 3}});
+        let mut joined = state("eu", serde_json::Value::Null);
+        joined.join(state("us", parked));
+        assert_eq!(
+            (
+                joined.parked().len(),
+                joined.tables["a.t"].targets.len(),
+                joined.splits.len()
+            ),
+            (1, 2, 2)
+        );
     }
 
     #[test]

@@ -71,6 +71,8 @@ pub struct Resumed {
     pub position: Option<String>,
     /// A reset has taken the place of a position that the task had reached.
     pub has_jumped: bool,
+    /// The operator has asked for a copy of every table, beside a log that goes on.
+    pub is_copied_again: bool,
 }
 
 /// This type builds one task's checkpoints. Whatever is done to the states before [`Self::seal`] is stored with that
@@ -126,6 +128,7 @@ impl Checkpointer {
             checkpointer,
             position,
             has_jumped: reset.is_some() && stored.is_some(),
+            is_copied_again: false,
         })
     }
 
@@ -336,6 +339,7 @@ mod tests {
             mut checkpointer,
             position,
             has_jumped,
+            ..
         } = resume("damaged", "r1");
         assert_eq!((position.unwrap().as_str(), has_jumped), ("\"copy\"", true));
         let stored = checkpointer.at("7");

@@ -132,11 +132,8 @@ fn a_repair_spares_a_row_that_was_once_its_shard_s_and_a_row_of_no_shard_makes_t
     server.run(&format!(
         "SET sql_log_bin = 0; DELETE FROM {database}.t WHERE id = 6; SET sql_log_bin = 1"
     ));
-    let table = format!("{database}.t");
     for pipeline in &pipelines {
-        cluster
-            .admin(&["copy", pipeline.name(), &table, "--shard", "a"])
-            .succeeded();
+        cluster.admin(&["copy", pipeline.name(), "--shard", "a"]).succeeded();
     }
     verify(&mut cluster, 2);
 

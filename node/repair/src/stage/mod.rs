@@ -136,6 +136,7 @@ impl Stage {
             mut checkpointer,
             position,
             has_jumped,
+            is_copied_again,
         } = resumed;
         writer.attach(setup.source.clone(), setup.task.clone());
         let triggers = Triggers {
@@ -148,7 +149,10 @@ impl Stage {
             writer: &mut *writer,
             checkpointer: &mut checkpointer,
         };
-        resumption.update_states(position.as_deref(), has_jumped).await?;
+        // A stream is read back only for a cause, so a copy alone would leave the rows that the source has lost.
+        let is_stream = setup.shared_reads.as_ref().is_some_and(|it| it.reader.is_stream());
+        let has_gap = has_jumped || is_copied_again && is_stream;
+        resumption.update_states(position.as_deref(), has_gap).await?;
         let masker = hiding::start(&setup, &mut checkpointer).await?;
         let rank = position.as_deref().map_or(0, |position| setup.source.rank(position));
         let (requester, requests) = mpsc::unbounded_channel();

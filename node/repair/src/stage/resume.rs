@@ -16,7 +16,7 @@ pub(super) struct Resumption<'a> {
 }
 
 impl Resumption<'_> {
-    /// `has_jumped` says that the task does not go on from the position that it had reached.
+    /// `has_jumped` says that the sink may have missed changes, as when the task goes on from another position.
     pub async fn update_states(mut self, position: Option<&str>, has_jumped: bool) -> Result<()> {
         let source = &self.setup.source;
         if let Some(position) = position {

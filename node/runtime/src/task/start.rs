@@ -181,6 +181,7 @@ impl Start<'_> {
         if kept.is_some() {
             resumed.position = kept;
             resumed.has_jumped = false;
+            resumed.is_copied_again = true;
             self.task.history.try_to_keep_log();
         } else if !resumed.has_jumped {
             // A reset before a shard's very first start stands for `start_at`, and leaves no gap.
